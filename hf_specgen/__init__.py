@@ -1,0 +1,15 @@
+"""Faster `generate` for Hugging Face models, with the same text.
+
+    drafter = hf_specgen.load_drafter(model)
+    output = model.generate(**inputs, assistant_model=drafter, max_new_tokens=256)
+
+Importing this package wraps `GenerationMixin.generate`. Calls without one of our drafters pass straight through.
+"""
+
+from .generation import FallbackWarning, install_hook
+from .loading import load_drafter
+
+__all__ = ["FallbackWarning", "load_drafter"]
+__version__ = "0.1.0.dev0"
+
+install_hook()

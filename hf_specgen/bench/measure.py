@@ -1,0 +1,76 @@
+"""One timed `generate` call. The same code times every method."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..machine import wait_for
+from . import memory
+
+WATCHED_TOKENS = 16
+
+
+@dataclass
+class Measurement:
+    answers: list[list[int]]  # the new tokens of each row, without padding
+    passes: int
+    first_token_seconds: float
+    seconds: float
+    peak_bytes: int | None
+    leaders: list[tuple[Tensor, Tensor]] = field(repr=False)  # each pass's best logits and their tokens
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.answers))
+
+    @property
+    def decoding_rate(self) -> float:
+        """Tokens per second after the first."""
+        return (self.tokens - len(self.answers)) / (self.seconds - self.first_token_seconds)
+
+    def gap_to(self, row: int, answer: list[int]) -> float | None:
+        """Where `answer` first differs from this plain one, how far its token's logit was behind."""
+        step = next((step for step, (a, b) in enumerate(zip(self.answers[row], answer, strict=False)) if a != b), None)
+        if step is None:
+            return None
+        logits, tokens = (part[row].tolist() for part in self.leaders[step])
+        return logits[0] - logits[tokens.index(answer[step]) if answer[step] in tokens else -1]
+
+
+def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logits: bool = False) -> Measurement:
+    device, passes, first_token = model.device, 0, 0.0
+    leaders: list[tuple[Tensor, Tensor]] = []
+
+    def after_pass(_model: Any, _inputs: Any, outputs: Any) -> None:
+        nonlocal passes, first_token
+        passes += 1
+        if passes == 1:
+            wait_for(device)
+            first_token = perf_counter()
+        if watch_logits:
+            leaders.append(outputs.logits[:, -1].topk(min(WATCHED_TOKENS, outputs.logits.shape[-1])))
+
+    if seed is not None:
+        torch.manual_seed(seed)
+    has_peak = memory.reset_peak(device)
+    with model.register_forward_hook(after_pass):
+        start = perf_counter()
+        output = model.generate(**arguments)
+        wait_for(device)
+        end = perf_counter()
+    prompt = 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
+    answers = [
+        _through_end(row, model.generation_config.eos_token_id)
+        for row in getattr(output, "sequences", output)[:, prompt:].tolist()
+    ]
+    return Measurement(
+        answers, passes, first_token - start, end - start, memory.peak_memory(device) if has_peak else None, leaders
+    )
+
+
+def _through_end(tokens: list[int], end: int | list[int] | None) -> list[int]:
+    ends = end if isinstance(end, list) else [end]
+    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))]

@@ -1,0 +1,64 @@
+"""The ways of generating that are compared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..drafters.base import Drafter
+from ..loading import load_drafter
+from .memory import memory_in_use
+
+PLAIN, KERNELS = "plain", "kernels"
+NAMES = (PLAIN, "prompt-lookup", "assistant", KERNELS, "retrieval", "draft-model")
+NEED_DRAFT_MODEL = ("assistant", "draft-model")
+NEED_ONE_ROW = ("prompt-lookup", "assistant")
+LOOKUP_TOKENS = 10  # the value in Transformers' documentation and in Spec-Bench
+
+
+@dataclass
+class Method:
+    name: str
+    arguments: dict[str, Any]
+    foreign_bytes: int = 0  # memory that the process holds only for other methods
+
+
+def prepare_methods(
+    names: Sequence[str],
+    model: Any,
+    tokenizer: Any,
+    load_draft: Callable[[], tuple[Any, Any]],
+    drafter_options: dict[str, Any],
+    warm_up: Callable[[dict[str, Any]], None],
+) -> list[Method]:
+    """Load and warm up each method, noting how much memory the draft model and our library hold."""
+    arguments: dict[str, dict[str, Any]] = {PLAIN: {}, "prompt-lookup": {"prompt_lookup_num_tokens": LOOKUP_TOKENS}}
+    for name in arguments.keys() & names:
+        warm_up(arguments[name])
+    bare = memory_in_use(model.device)
+
+    sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}}
+    if set(NEED_DRAFT_MODEL) & set(names):
+        draft_model, draft_tokenizer = load_draft()
+        sizes = {one.config.get_text_config().vocab_size for one in (model, draft_model)}
+        tokenizers = {"tokenizer": tokenizer, "assistant_tokenizer": draft_tokenizer}
+        arguments["assistant"] = {"assistant_model": draft_model, **(tokenizers if len(sizes) > 1 else {})}
+        sources["draft-model"] = {"source": draft_model, **tokenizers}
+        for weight in draft_model.parameters():  # a mapped file counts only once it has been read
+            weight.detach().sum()
+        if "assistant" in names:
+            warm_up(arguments["assistant"])
+    draft_bytes = memory_in_use(model.device) - bare
+
+    for name in [name for name in sources if name in names]:
+        drafter: Drafter[Any] = load_drafter(model, **{**drafter_options, **sources[name]})
+        arguments[name] = {"assistant_model": drafter}
+        warm_up(arguments[name])
+        drafter.reset()  # the tables start empty
+    library_bytes = memory_in_use(model.device) - bare - draft_bytes
+
+    return [
+        Method(
+            name, arguments[name], draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources)
+        )
+        for name in names
+    ]

@@ -1,0 +1,95 @@
+"""Sums records up by category, as data and as a table."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from ..machine import describe_machine
+from .methods import PLAIN
+from .run import Record
+
+FORMAT_VERSION = 1
+
+
+def build_report(records: Sequence[Record], settings: dict[str, Any], complete: bool) -> dict[str, Any]:
+    categories = dict.fromkeys(record.category for record in records)
+    return {
+        "format_version": FORMAT_VERSION,
+        "complete": complete,
+        "machine": describe_machine(),
+        "settings": settings,
+        "overall": _by_method(records),
+        "categories": {
+            name: _by_method([record for record in records if record.category == name]) for name in categories
+        },
+        "records": [asdict(record) for record in records],
+    }
+
+
+def _by_method(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
+    names = dict.fromkeys(record.method for record in records)
+    return {name: _summary([record for record in records if record.method == name]) for name in names}
+
+
+def _summary(records: Sequence[Record]) -> dict[str, Any]:
+    """Rates are total tokens over total time, so a short answer cannot tip them."""
+    tokens, seconds = sum(record.tokens for record in records), sum(record.seconds for record in records)
+    waiting = sum(record.first_token_seconds for record in records)
+    equal = [same for record in records for same in record.equal]
+    return {
+        "tokens": tokens,
+        "tokens_per_pass": tokens / sum(record.passes for record in records),
+        "decoding_rate": (tokens - len(equal)) / (seconds - waiting),
+        "first_token_seconds": waiting / len(records),
+        "whole_call_rate": tokens / seconds,
+        "peak_bytes": max((record.peak_bytes for record in records if record.peak_bytes), default=None),
+        "equal": sum(equal),
+        "outputs": len(equal),
+        "largest_logit_gap": max((gap for record in records for gap in record.logit_gaps), default=None),
+    }
+
+
+def report_table(report: dict[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("", min_width=15, overflow="fold")
+    for heading in (
+        "tokens\n/pass",
+        "decode\ntok/s",
+        "vs\nplain",
+        "first\ntoken s",
+        "whole\ntok/s",
+        "peak\nMiB",
+        "equal",
+        "logit\ngap",
+    ):
+        table.add_column(heading, justify="right", no_wrap=True)
+    groups = list(report["categories"].items()) if len(report["categories"]) > 1 else []
+    for category, methods in [*groups, ("overall", report["overall"])]:
+        table.add_row(Text(category if category.isprintable() else repr(category), style="bold"))
+        plain_rate = methods[PLAIN]["decoding_rate"]
+        for name, row in methods.items():
+            table.add_row(
+                f"  {name}",
+                f"{row['tokens_per_pass']:.2f}",
+                f"{row['decoding_rate']:.2f}",
+                f"{row['decoding_rate'] / plain_rate:.2f}×" if plain_rate else "-",
+                f"{row['first_token_seconds']:.2f}",
+                f"{row['whole_call_rate']:.2f}",
+                "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}",
+                f"{row['equal']}/{row['outputs']}",
+                "-" if row["largest_logit_gap"] is None else f"{row['largest_logit_gap']:.2f}",
+            )
+    return table
+
+
+def describe_run(report: dict[str, Any]) -> str:
+    machine, settings = report["machine"], report["settings"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"{settings['model']}, {settings['dtype']}, on {settings['device']}\n"
+        f"{machine['cpu']}, {machine['instructions']}, {machine['threads']} threads\n{versions}"
+    )

@@ -1,0 +1,150 @@
+"""How many tokens to score in each pass, and whether to draft at all."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .tree import Allowance, Tree
+
+AUTOMATIC_NODES = 64
+Cohorts = Sequence[Sequence[Tree]]  # the trees of rows that advance together
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Measured seconds for one pass of a model."""
+
+    sizes: list[int]
+    seconds: list[float]  # for each size, with almost no context
+    per_context: float  # more for each cached token of each row
+    per_pair: float  # more again for each pair of a cached token and a draft node
+
+    @classmethod
+    def is_valid(cls, stored: Any) -> bool:
+        cost = cls(**stored)
+        return len(cost.sizes) == len(cost.seconds) > 1 and min(cost.seconds) > 0 <= min(
+            cost.per_context, cost.per_pair
+        )
+
+    def of_widths(self, most: int, rows: int, context: int) -> NDArray[np.float64]:
+        """Seconds for 1 to `most` nodes in each of `rows` rows."""
+        drafts = np.arange(most)
+        tokens = (drafts + 1) * rows
+        anchor = max(0, len(self.sizes) - 3)
+        slope = (self.seconds[-1] - self.seconds[anchor]) / (self.sizes[-1] - self.sizes[anchor])
+        base = np.interp(tokens, self.sizes, self.seconds) + slope * np.maximum(tokens - self.sizes[-1], 0)
+        return base + rows * context * (self.per_context + self.per_pair * drafts)
+
+
+@dataclass
+class Experience:
+    """What the budget has learned while running. Gains and losses are counted in plain passes."""
+
+    corrections: dict[int, NDArray[np.float64]] = field(default_factory=dict)  # log factors, by rows and width
+    speedup: float = 1.0  # recent tokens per plain pass's worth of time
+    trend: float = 0.25  # recent gain per round of drafting; it starts hopeful
+    credit: float = 0.0
+
+
+class Budget:
+    """A pinned budget: every round offers as many nodes as the drafter has, up to `nodes`."""
+
+    def __init__(self, nodes: int) -> None:
+        self.nodes = nodes
+
+    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> Allowance | None:
+        """This round's allowance within the target's limits, or None for a plain step."""
+        nodes = min(nodes, self.nodes)
+        return Allowance.pinned(nodes, depth, branches) if nodes > 1 and depth > 0 else None
+
+    def width(self, cohorts: Cohorts) -> int:
+        """How many nodes of each proposed tree to score."""
+        return self.nodes
+
+    def settle(self, width: int, gained: float, catching_up: float, drafting: float, scoring: float) -> None:
+        """Learn from a round: the tokens per row that drafts added, and the seconds of each stage."""
+
+
+class MeasuredBudget(Budget):
+    """Scores the nodes that raise tokens per second, and stops drafting while that loses time.
+
+    A node is worth scoring if its chance exceeds the tokens that its cost would buy at the going
+    rate. Losses are paid from a credit that earns `PROBING` a round, which bounds what useless
+    drafts cost and still tries them now and again.
+    """
+
+    PROBING = 0.02
+    MOST_CREDIT = 2.0
+    MOST_DEBT = 8.0
+
+    def __init__(self, cost: PassCost, experience: Experience) -> None:
+        super().__init__(AUTOMATIC_NODES)
+        self._cost, self._learned = cost, experience
+        self._slowness: float | None = None  # log of actual over expected time: the machine's mood
+        self._costs = np.ones(self.nodes)
+        self._correction = np.zeros(self.nodes)
+        self._drafting = False
+
+    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> Allowance | None:
+        learned = self._learned
+        self._correction = learned.corrections.setdefault(rows, np.zeros(self.nodes))
+        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction)
+        self._costs = np.minimum.accumulate(costs[::-1])[::-1]  # fewer nodes never cost more
+        nodes = min(nodes, self.nodes)
+        # Catching up is an investment: a drafter that pays may borrow for it, and then goes on.
+        trusted = learned.trend > 0 and (self._drafting or learned.credit > -self.MOST_DEBT)
+        self._drafting = nodes > 1 and depth > 0 and (trusted or learned.credit >= 0)
+        if not self._drafting:
+            return None
+        # Rows share one width, so a row's node may ride on the better chances of other rows.
+        slack = 1.0 if rows == 1 else 0.5
+        least = _least_slopes(self._costs[:nodes]) * (slack * learned.speedup / self._costs[0])
+        rate = learned.speedup * rows / self._plain_seconds()
+        return Allowance(least.tolist(), depth, branches, rate)
+
+    def width(self, cohorts: Cohorts) -> int:
+        most = max(len(tree) for trees in cohorts for tree in trees)
+        rows = sum(len(trees) for trees in cohorts)
+        gains = sum(len(trees) * _expected_gains(trees, most) for trees in cohorts) / rows
+        return int(np.argmax(gains - self._learned.speedup * self._costs[:most] / self._costs[0])) + 1
+
+    def settle(self, width: int, gained: float, catching_up: float, drafting: float, scoring: float) -> None:
+        learned = self._learned
+        error = math.log(max(scoring, 1e-9) / self._costs[width - 1])
+        if self._slowness is None:
+            self._slowness = error
+        # A change that follows the width is the cost model's fault; the rest is the machine's.
+        self._correction *= 0.998
+        self._correction[width - 1] += 0.05 * min(max(error - self._slowness, -0.3), 0.3)
+        self._slowness += 0.3 * (error - self._slowness)
+
+        learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
+        if self._drafting:
+            spent = self._costs[width - 1] / self._costs[0] + drafting / self._plain_seconds()
+            profit = 1 + gained - spent
+            learned.trend += (profit - learned.trend) / 16
+            learned.speedup = max(1.0, learned.speedup + (1 + gained - learned.speedup * spent) / (48 * spent))
+            learned.credit += profit - catching_up / self._plain_seconds()
+
+    def _plain_seconds(self) -> float:
+        return float(self._costs[0]) * math.exp(self._slowness or 0.0)
+
+
+def _least_slopes(costs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each width, the lowest cost per node of going on to any greater width."""
+    steps = np.arange(len(costs))
+    distance = steps[None, 1:] - steps[:-1, None]
+    slopes = (costs[None, 1:] - costs[:-1, None]) / np.maximum(distance, 1)
+    return np.where(distance > 0, slopes, np.inf).min(axis=1)
+
+
+def _expected_gains(trees: Sequence[Tree], most: int) -> NDArray[np.float64]:
+    """Accepted tokens per row at each width, for rows that advance only as far as all of them can."""
+    reach = np.zeros((len(trees), most, max(max(tree.depths) for tree in trees) + 1))
+    for row, tree in enumerate(trees):
+        reach[row, range(len(tree)), tree.depths] = tree.chances
+    return np.minimum(reach.cumsum(axis=1), 1).prod(axis=0)[:, 1:].sum(axis=1)

@@ -1,0 +1,112 @@
+"""Compare our drafters with plain and stock assisted generation, on your model and machine."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from ..bench import methods
+from ..bench.prompts import BUILT_IN, read_questions, sample_questions
+from ..bench.report import build_report, describe_run, report_table
+from ..bench.run import Record, Workload
+from ..files import write_atomically
+from ..machine import device_name
+from .options import add_shared_arguments, count, drafter_options, load
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shared_arguments(parser, max_new_tokens=128)
+    add = parser.add_argument
+    add("--draft-model", metavar="ID", help="adds the stock assistant and our draft-model drafter")
+    add(
+        "--methods",
+        nargs="+",
+        choices=methods.NAMES,
+        metavar="NAME",
+        help=f"of {', '.join(methods.NAMES)}; plain always runs",
+    )
+    add("--prompts", type=Path, metavar="FILE", help="in Spec-Bench's format (default: 24 of our own)")
+    add("--per-category", type=count, default=1, metavar="N", help="questions drawn from each (default: 1)")
+    add("--seed", type=int, default=0, help="for drawing questions, and for sampling (default: 0)")
+    add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
+    add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
+    add("--forget", action="store_true", help="empty the drafters' tables before every call")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--overwrite", action="store_true", help="replace that file if it exists")
+
+
+def run(options: argparse.Namespace) -> int:
+    names = _chosen_methods(options)
+    settings = drafter_options(options) | {"remember": not options.forget}
+    _check_output(options)
+    questions = sample_questions(read_questions(options.prompts or BUILT_IN), options.per_category, options.seed)
+    model, tokenizer = load(options.model, options.dtype, options.device)
+    workload = Workload(
+        model,
+        tokenizer,
+        options.max_new_tokens,
+        options.temperature,
+        options.seed,
+        options.batch_size,
+        options.prompt_tokens,
+    )
+    workload.check_lengths(questions)
+    prepared = methods.prepare_methods(
+        names,
+        model,
+        tokenizer,
+        lambda: load(options.draft_model, model.dtype, options.device),
+        settings,
+        workload.warm_up,
+    )
+
+    described = {name: value for name, value in vars(options).items() if name not in ("run", "json", "overwrite")}
+    described.update(
+        methods=names,
+        prompts=options.prompts and options.prompts.name,
+        dtype=str(model.dtype).removeprefix("torch."),
+        device=device_name(model.device),
+    )
+    records: list[Record] = []
+    complete = False
+    try:
+        for finished in workload.run(questions, prepared):
+            records += finished
+        complete = True
+    finally:  # a run can take an hour: what was measured outlives an interrupt or an error
+        if records:
+            report = build_report(records, described, complete)
+            console = Console(highlight=False)
+            console.print(describe_run(report) + ("" if complete else "\nStopped early."), markup=False)
+            console.print(report_table(report))
+            if options.json:
+                write_atomically(options.json, json.dumps(report, indent=1) + "\n")
+    return 0
+
+
+def _chosen_methods(options: argparse.Namespace) -> list[str]:
+    obstacles = {}
+    if options.draft_model is None:
+        obstacles.update(dict.fromkeys(methods.NEED_DRAFT_MODEL, "it needs `--draft-model`"))
+    if options.batch_size > 1:
+        obstacles.update(dict.fromkeys(methods.NEED_ONE_ROW, "it needs `--batch-size 1`"))
+    for name, obstacle in obstacles.items():
+        if options.methods is None:
+            print(f"Leaving out {name}: {obstacle}.", file=sys.stderr)
+        elif name in options.methods:
+            raise ValueError(f"Cannot run {name}: {obstacle}.")
+    wanted = {methods.PLAIN, *(options.methods or methods.NAMES)}
+    return [name for name in methods.NAMES if name in wanted and name not in obstacles]
+
+
+def _check_output(options: argparse.Namespace) -> None:
+    path = options.json
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"Cannot write {str(path)!r}: name a file in a folder that exists and is writable.")
+    if path.exists() and not options.overwrite:
+        raise FileExistsError(f"{str(path)!r} exists: choose another name, or pass `--overwrite`.")

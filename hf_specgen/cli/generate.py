@@ -1,0 +1,48 @@
+"""Stream an answer, then print its speed."""
+
+import argparse
+import sys
+from typing import Any
+
+from transformers import TextStreamer
+
+from ..bench.measure import measure
+from ..chat import encode, generate_arguments
+from ..loading import load_drafter
+from .options import add_shared_arguments, drafter_options, load
+
+# A terminal would obey these instead of showing them.
+_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+class _Printer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(text.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else text, stream_end)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt")
+    add_shared_arguments(parser, max_new_tokens=256)
+    parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), or a draft model's id or folder")
+    parser.add_argument("--seed", type=int, help="for sampling")
+    parser.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
+
+
+def run(options: argparse.Namespace) -> int:
+    if not options.prompt.strip():
+        raise ValueError("The prompt is empty: put some text after the options.")
+    settings = drafter_options(options)
+    model, tokenizer = load(options.model, options.dtype, options.device)
+    prompt = encode(tokenizer, [options.prompt], options.raw)
+    arguments: dict[str, Any] = generate_arguments(
+        model, tokenizer, [prompt], options.max_new_tokens, options.temperature
+    )
+    arguments["assistant_model"] = load_drafter(model, options.drafter, **settings)
+    arguments["streamer"] = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    result = measure(model, arguments, options.seed)
+    print(
+        f"\n{result.tokens} tokens, {result.decoding_rate:.1f} tokens/s after the first "
+        f"({result.first_token_seconds:.2f} s), {result.tokens / result.passes:.2f} tokens per pass",
+        file=sys.stderr,
+    )
+    return 0

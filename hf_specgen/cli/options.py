@@ -1,0 +1,55 @@
+"""Options that the commands share."""
+
+import argparse
+import math
+from typing import Any
+
+import torch
+
+from ..drafters.base import Settings
+from ..pretrained import load_model, load_tokenizer
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be 0 (greedy) or more, not {text!r}")
+    return float(text)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help="a Hub id or a folder")
+    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="default: as saved")
+    add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
+    add("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
+    add("--shape", default="tree", choices=["tree", "chain"], help="of the drafts (default: tree)")
+    add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
+    add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
+
+
+def drafter_options(options: argparse.Namespace) -> dict[str, Any]:
+    chosen = {name: getattr(options, name) for name in ("budget", "shape", "kernels", "prepack")}
+    Settings(**chosen)  # refuse before a model is downloaded
+    return chosen
+
+
+def load(source: str, dtype: Any, device: str | None) -> tuple[Any, Any]:
+    place = _device(device)
+    return load_model(source, dtype=dtype).to(place), load_tokenizer(source)
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.ones(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"The device {name!r} is not available here: use `--device cpu`, or leave it out.") from error

@@ -1,0 +1,92 @@
+"""Emitting tokens: the user's processors, stopping criteria and streamer, called as plain decoding does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .target.stock import Call
+
+# These keep no state and treat all rows alike, so they can be given one row at a time.
+_ROW_BY_ROW = tuple(
+    getattr(transformers, name)
+    for name in """
+    EosTokenCriteria MaxLengthCriteria StopStringCriteria
+    EpsilonLogitsWarper EtaLogitsWarper MinPLogitsWarper TemperatureLogitsWarper TopKLogitsWarper
+    TopPLogitsWarper TypicalLogitsWarper ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
+    ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
+    RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
+    SuppressTokensLogitsProcessor
+    """.split()
+)
+
+
+class Cohort:
+    """Rows that gain one token each per step. Every step is one step of the plain loop."""
+
+    def __init__(self, call: Call, rows: Sequence[int]) -> None:
+        self.rows = list(rows)
+        self.ids = call.input_ids[self.rows]
+        self.running = [True] * len(self.rows)
+        self.written = [0] * len(self.rows)  # new tokens of each row, without padding
+        self.scores: tuple[Tensor, ...] | None = () if call.returns("scores") else None
+        self.logits: tuple[Tensor, ...] | None = () if call.returns("logits") else None
+        self._call, self._padding = call, call.padding_token
+
+    @property
+    def finished(self) -> bool:
+        return not any(self.running)
+
+    def pads(self, member: int) -> bool:
+        """Whether this row has ended, and only gets padding while the others go on."""
+        return self._padding is not None and not self.running[member]
+
+    def process(self, logits: Tensor) -> Tensor:
+        """The scores of the next step. Processors may keep state: call this once per step."""
+        logits = logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
+        scores = self._call.processors(self.ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        return scores
+
+    def draw(self, scores: Tensor) -> list[int]:
+        if self._call.config.do_sample:
+            return torch.multinomial(scores.softmax(dim=-1), num_samples=1)[:, 0].tolist()
+        return scores.argmax(dim=-1).tolist()
+
+    def emit(self, tokens: Sequence[int]) -> list[int]:
+        """Finish the step. Returns the tokens as appended: rows that have ended get padding."""
+        appended: list[Any] = [self._padding if self.pads(member) else token for member, token in enumerate(tokens)]
+        self.written = [count + (not self.pads(member)) for member, count in enumerate(self.written)]
+        column = torch.tensor(appended, device=self.ids.device)
+        self.ids = torch.cat([self.ids, column[:, None]], dim=-1)
+        stops = self._call.criteria(self.ids, self.scores).tolist()
+        self.running = [running and not stop for running, stop in zip(self.running, stops, strict=True)]
+        if self._call.streamer is not None:
+            self._call.streamer.put(column.cpu())
+        return appended
+
+
+def form_cohorts(call: Call, rows_can_part: bool) -> list[Cohort]:
+    """One cohort per row, unless something needs the whole batch in step."""
+    rows = range(len(call.input_ids))
+    apart = (
+        rows_can_part
+        and call.streamer is None
+        and not any(call.returns(name) for name in ("scores", "logits", "hidden_states"))
+        and all(type(part) in _ROW_BY_ROW for part in (*call.processors, *call.criteria))
+        # Without an end token there is no padding: a row that meets a stop string goes on writing.
+        and (call.padding_token is not None or len(call.criteria) == 1)
+    )
+    return [Cohort(call, [row]) for row in rows] if apart else [Cohort(call, rows)]
+
+
+def join_sequences(cohorts: Sequence[Cohort], padding: int | None) -> Tensor:
+    length = max(cohort.ids.shape[1] for cohort in cohorts)
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(cohort.ids, (0, length - cohort.ids.shape[1]), value=padding) for cohort in cohorts])

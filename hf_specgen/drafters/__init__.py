@@ -1,0 +1,1 @@
+"""Sources of draft tokens. Each method is a `Drafter` with a `DraftState` per request."""

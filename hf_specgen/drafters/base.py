@@ -1,0 +1,162 @@
+"""What every drafter is: shared weights and memory, and one state for each request."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation.candidate_generator import CandidateGenerator
+
+from ..budget import Budget, Experience, MeasuredBudget, PassCost
+from ..stats import Totals
+from ..tree import MAX_NODES, Allowance, Tree
+
+Memory = TypeVar("Memory")
+_counting = threading.Lock()  # not on the drafter, which must stay picklable
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that all drafters take."""
+
+    budget: int | None = None
+    shape: str = "tree"
+    kernels: bool = True
+    prepack: bool = False
+    remember: bool = True
+
+    def __post_init__(self) -> None:
+        budget = self.budget
+        if budget is not None and (
+            isinstance(budget, bool) or not isinstance(budget, Integral) or not 1 <= budget <= MAX_NODES
+        ):
+            raise ValueError(
+                f"`budget` must be a whole number from 1 to {MAX_NODES}, or None to choose it each round, not {budget!r}."
+            )
+        if self.shape not in ("tree", "chain"):
+            raise ValueError(f"`shape` must be 'tree' or 'chain', not {self.shape!r}.")
+        for name in ("kernels", "prepack", "remember"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
+        if self.prepack and not self.kernels:
+            raise ValueError("`prepack=True` replaces the model's operators, so it cannot go with `kernels=False`.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One row of a `generate` call."""
+
+    prompt: list[int]  # empty if the call was given embeddings
+    encoder_inputs: dict[str, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of a draft."""
+
+    tree: Tree  # as scored, which may be less than was proposed
+    path: list[int]  # accepted nodes, root first
+    tokens: list[int]  # the token emitted after each of them
+    logits: Tensor  # [nodes, vocabulary]: the target's, before any processor
+
+
+class DraftState(CandidateGenerator, ABC):
+    """Drafts for one request. It is a real `CandidateGenerator`, so the stock assisted loop can run it too."""
+
+    num_drafting_tokens = 8  # the length of a chain under the stock loop
+
+    def __init__(self, request: Request) -> None:
+        self.tokens = list(request.prompt)
+        self._chain: Tree | None = None
+
+    def catch_up(self) -> None:
+        """Work that piles up while no drafts are asked for. It is not held against the next draft."""
+
+    @abstractmethod
+    def propose(self, allowance: Allowance) -> Tree:
+        """A tree rooted at the last of `self.tokens`, with its likeliest nodes first."""
+
+    def learn(self, outcome: Outcome) -> None:
+        """Called after every pass, while `self.tokens` still ends at the root."""
+
+    def observe(self, outcome: Outcome) -> None:
+        self.learn(outcome)
+        self.tokens += outcome.tokens
+
+    def get_candidates(self, input_ids: Any, **kwargs: Any) -> Any:
+        self.catch_up()
+        self._chain = self.propose(Allowance.pinned(self.num_drafting_tokens + 1, branches=False))
+        return torch.cat([input_ids, input_ids.new_tensor([self._chain.tokens[1:]])], dim=-1), None
+
+    def update_candidate_strategy(self, input_ids: Any, scores: Tensor, num_matches: int) -> None:
+        assert self._chain is not None
+        count = int(num_matches) + 1
+        self.observe(Outcome(self._chain, list(range(count)), input_ids[0, -count:].tolist(), scores[0]))
+
+
+class Drafter(ABC, Generic[Memory]):
+    """Pass it to `generate` as `assistant_model`. Made by `load_drafter`."""
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.settings = settings
+        # `pipeline` reads an assistant's `config`, and Whisper writes to its `generation_config`.
+        self.config, self.generation_config = model.config, GenerationConfig()
+        self._made_for = _describe(model)
+        self._warned: set[str] = set()
+        self.reset()
+
+    @abstractmethod
+    def loaded_memory(self) -> Memory:
+        """A fresh copy of what the drafter knows before any call."""
+
+    @abstractmethod
+    def begin(self, request: Request) -> DraftState: ...
+
+    def reset(self) -> None:
+        """Forget all that was learned in calls, and zero `stats`."""
+        self.stats = Totals()
+        self._memory, self._experience = self.loaded_memory(), Experience()
+
+    @property
+    def memory(self) -> Memory:
+        """What a new request starts from and adds to."""
+        return self._memory if self.settings.remember else self.loaded_memory()
+
+    @property
+    def branches(self) -> bool:
+        return self.settings.shape == "tree"
+
+    def new_budget(self, pass_cost: Callable[[], PassCost]) -> Budget:
+        if self.settings.budget is not None:
+            return Budget(int(self.settings.budget))
+        return MeasuredBudget(pass_cost(), self._experience if self.settings.remember else Experience())
+
+    def check_target(self, model: Any) -> None:
+        if _describe(model) != self._made_for:
+            raise ValueError(
+                f"This drafter was made for {self._made_for}, not for {_describe(model)}: call `hf_specgen.load_drafter` with this model."
+            )
+
+    def count(self, call: Totals) -> None:
+        with _counting:
+            self.stats.add(call)
+
+    def first_fallback_for(self, reason: str) -> bool:
+        is_new = reason not in self._warned
+        self._warned.add(reason)
+        return is_new
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(for {self._made_for}, {self.settings})"
+
+
+def _describe(model: Any) -> str:
+    config = model.config.get_text_config(decoder=True)
+    sizes = {"layers": "num_hidden_layers", "width": "hidden_size", "vocabulary": "vocab_size"}
+    details = ", ".join(f"{label} {getattr(config, name, '?')}" for label, name in sizes.items())
+    return f"a {model.config.model_type} model ({details})"

@@ -1,0 +1,3 @@
+from .drafter import RetrievalDrafter
+
+__all__ = ["RetrievalDrafter"]

@@ -1,0 +1,102 @@
+"""The default drafter: it needs no training, no download and no model of its own."""
+
+from typing import Any
+
+from ...tree import Allowance, Children, Tree, grow_tree
+from ..base import Drafter, DraftState, Outcome, Request, Settings
+from ..predictions import top_predictions
+from .tables import Context, ContextTable, FrequentTokens, as_prediction, blend
+from .trust import Evidence, Trust
+
+TOP = 8
+PREDICTION_LENGTHS = (1, 2, 3)
+SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 10)
+LONGEST = max(SUFFIX_LENGTHS)
+MOST_CHILDREN = 16
+DEFAULT_CAPACITY = 100_000
+_PREDICTION_KINDS = [f"predicted after {length}" for length in PREDICTION_LENGTHS]
+
+
+class RetrievalMemory:
+    def __init__(self, capacity: int) -> None:
+        self.predictions = ContextTable(PREDICTION_LENGTHS, keep=TOP, rate=0.5, capacity=capacity)
+        self.continuations = ContextTable(SUFFIX_LENGTHS, keep=4, rate=0.4, capacity=capacity)
+        self.frequent = FrequentTokens(keep=TOP)
+        self.trust = Trust()
+
+
+class RetrievalDrafter(Drafter[RetrievalMemory]):
+    """Drafts from the target's recycled predictions and from earlier text. Lossless.
+
+    It joins Token Recycling (arXiv 2408.08696) with suffix matching, as RACER and ECHO (arXiv
+    2609.17241) do, and guesses from the last pass's runners-up, as LogitSpec does. Unlike them it has
+    no fixed tree shape: all evidence is mixed by learned acceptance rates and grown best-first.
+    """
+
+    def __init__(self, model: Any, settings: Settings, capacity: int = DEFAULT_CAPACITY) -> None:
+        if type(capacity) is not int or capacity < 2:
+            raise ValueError(f"`capacity` must be a whole number of table entries, at least 2, not {capacity!r}.")
+        self._capacity = capacity
+        super().__init__(model, settings)
+
+    def loaded_memory(self) -> RetrievalMemory:
+        return RetrievalMemory(self._capacity)
+
+    def begin(self, request: Request) -> "RetrievalState":
+        return RetrievalState(request, self.memory)
+
+
+class RetrievalState(DraftState):
+    def __init__(self, request: Request, memory: RetrievalMemory) -> None:
+        super().__init__(request)
+        self._memory = memory
+        self._hints: Evidence = {}  # about the token after the root, from the last pass
+        self._read(self.tokens, start=1)
+
+    def propose(self, allowance: Allowance) -> Tree:
+        contexts = {0: tuple(self.tokens[-LONGEST:])}
+
+        def expand(tree: Tree, nodes: list[int]) -> list[Children]:
+            (node,) = nodes
+            if node:
+                contexts[node] = (*contexts[tree.parents[node]], tree.tokens[node])[-LONGEST:]
+            return [blend(self._memory.trust.weigh(*self._gather(contexts[node], node)), MOST_CHILDREN)]
+
+        return grow_tree(self.tokens[-1], expand, allowance)
+
+    def learn(self, outcome: Outcome) -> None:
+        tree, memory = outcome.tree, self._memory
+        contexts = [tuple(self.tokens[-LONGEST:])]
+        for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
+            contexts.append((*contexts[parent], token)[-LONGEST:])
+        for node, token in zip(outcome.path, outcome.tokens, strict=True):  # before the tables know the answer
+            memory.trust.learn(*self._gather(contexts[node], node), token)
+
+        predictions = top_predictions(outcome.logits, TOP)
+        for context, prediction in zip(contexts, predictions, strict=False):
+            memory.predictions.add(context, prediction)  # rejected nodes too: their predictions came free
+        self._read([*contexts[0], *outcome.tokens], start=len(contexts[0]))
+
+        last, newest = outcome.path[-1], outcome.tokens[-1]
+        runners_up = [pair for pair in zip(*predictions[last], strict=True) if pair[0] != newest]
+        self._hints = {"runner-up": as_prediction(runners_up)}
+        # What follows a rejected token often follows the token that took its place, too.
+        if rejected := [row for row, parent in zip(predictions, tree.parents, strict=False) if parent == last]:
+            self._hints["after a rival"] = as_prediction(blend([(1 / len(rejected), row) for row in rejected], TOP))
+
+    def _read(self, text: list[int], start: int) -> None:
+        for index in range(start, len(text)):
+            self._memory.continuations.add(tuple(text[max(0, index - LONGEST) : index]), ((text[index],), (1.0,)))
+        self._memory.frequent.add(text[start:])
+
+    def _gather(self, context: Context, node: int) -> tuple[tuple[int, int], Evidence, float]:
+        """The situation at a node, the evidence for its next token, and how far to trust it at first."""
+        memory = self._memory
+        predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)
+        evidence = dict(zip(_PREDICTION_KINDS, predicted, strict=False))
+        evidence.update(zip(("longest match", "shorter match"), reversed(continued), strict=False))
+        evidence["frequent"] = memory.frequent.prediction
+        if node == 0:
+            evidence.update(self._hints)
+        prior = min(0.5 + 0.1 * max(len(continued), len(predicted)) + 0.04 * len(predicted), 1.0)
+        return (len(predicted), len(continued)), evidence, prior

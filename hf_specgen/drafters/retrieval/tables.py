@@ -1,0 +1,76 @@
+"""What followed each short context: in the text, and in the target's predictions."""
+
+from collections import Counter
+from collections.abc import Iterable
+from operator import itemgetter
+
+from ..predictions import Prediction
+
+Context = tuple[int, ...]
+
+
+def blend(parts: Iterable[tuple[float, Prediction]], keep: int) -> list[tuple[int, float]]:
+    """The `keep` likeliest tokens of a weighted sum of predictions."""
+    mixed: dict[int, float] = {}
+    for weight, (tokens, probabilities) in parts:
+        for token, probability in zip(tokens, probabilities, strict=True):
+            mixed[token] = mixed.get(token, 0.0) + weight * probability
+    return sorted(mixed.items(), key=itemgetter(1), reverse=True)[:keep]
+
+
+def as_prediction(pairs: list[tuple[int, float]]) -> Prediction:
+    return tuple([token for token, _ in pairs]), tuple([probability for _, probability in pairs])
+
+
+class ContextTable:
+    """A running average of next tokens for each suffix of the given lengths.
+
+    It holds at most `capacity` entries, in two halves: when the newer is full the older is dropped.
+    Entries are replaced whole and never iterated over, so threads need no lock.
+    """
+
+    def __init__(self, lengths: tuple[int, ...], keep: int, rate: float, capacity: int) -> None:
+        self.lengths = lengths
+        self._keep, self._rate, self._half = keep, rate, capacity // 2
+        self._newer: dict[Context, Prediction] = {}
+        self._older: dict[Context, Prediction] = {}
+
+    def __len__(self) -> int:
+        return len(self._newer) + len(self._older)
+
+    def matches(self, context: Context) -> list[Prediction]:
+        """The entries for the suffixes of `context`, from the shortest up to the first unknown one."""
+        found = []
+        for length in self.lengths:
+            key = context[-length:]
+            if len(key) < length or (entry := self._newer.get(key) or self._older.get(key)) is None:
+                break
+            found.append(entry)
+        return found
+
+    def add(self, context: Context, news: Prediction) -> None:
+        for length in self.lengths:
+            if len(key := context[-length:]) < length:
+                break
+            known = self._newer.get(key) or self._older.get(key)
+            if len(self._newer) >= self._half:
+                self._older, self._newer = self._newer, {}
+            if known is None or known == news:
+                self._newer[key] = news
+            else:
+                self._newer[key] = as_prediction(blend([(1 - self._rate, known), (self._rate, news)], self._keep))
+
+
+class FrequentTokens:
+    """The commonest tokens of all text so far: the guess of last resort."""
+
+    def __init__(self, keep: int) -> None:
+        self.prediction: Prediction = ((), ())
+        self._keep = keep
+        self._counts: Counter[int] = Counter()
+
+    def add(self, tokens: list[int]) -> None:
+        self._counts.update(tokens)
+        top = sorted({*self.prediction[0], *tokens}, key=self._counts.__getitem__, reverse=True)[: self._keep]
+        total = sum(self._counts[token] for token in top)
+        self.prediction = (tuple(top), tuple(self._counts[token] / total for token in top))

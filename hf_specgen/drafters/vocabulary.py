@@ -1,0 +1,56 @@
+"""Carrying tokens between the target's vocabulary and a draft model's."""
+
+from typing import Any
+
+
+class SharedVocabulary:
+    """One tokenizer, though either model may have padded its vocabulary."""
+
+    def __init__(self, target_size: int, draft_size: int) -> None:
+        self._size = min(target_size, draft_size)
+
+    def to_draft(self, token: int) -> list[int]:
+        return [token if token < self._size else 0]
+
+    def to_target(self, token: int) -> int | None:
+        return token if token < self._size else None
+
+
+class TranslatedVocabulary:
+    """Two tokenizers, matched token by token through their text.
+
+    Re-tokenising the whole text could change tokens that the draft model has already read, and
+    would not work on trees.
+    """
+
+    def __init__(self, tokenizer: Any, draft_tokenizer: Any, target_size: int, draft_size: int) -> None:
+        self._target, self._draft = _Spelling(tokenizer, target_size), _Spelling(draft_tokenizer, draft_size)
+
+    def to_draft(self, token: int) -> list[int]:
+        return self._draft.spell(self._target.text_of(token)) or [0]
+
+    def to_target(self, token: int) -> int | None:
+        return next(iter(self._target.spell(self._draft.text_of(token))), None)
+
+
+class _Spelling:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        # Decoded after another token, because SentencePiece drops a leading space.
+        anchor = tokenizer.encode("a", add_special_tokens=False)
+        pairs = [anchor, *([*anchor, token] for token in range(min(size, len(tokenizer))))]
+        prefix, *texts = tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+        self._texts = [text[len(prefix) :] for text in texts]
+        self._tokens = {text: token for token, text in enumerate(self._texts) if text}
+
+    def text_of(self, token: int) -> str:
+        return self._texts[token] if token < len(self._texts) else ""
+
+    def spell(self, text: str) -> list[int]:
+        """Longest tokens first. Characters without a token are left out."""
+        tokens = []
+        while text:
+            end = next((end for end in range(len(text), 0, -1) if text[:end] in self._tokens), 0)
+            if end:
+                tokens.append(self._tokens[text[:end]])
+            text = text[max(end, 1) :]
+        return tokens

@@ -1,0 +1,86 @@
+"""The one hook on Transformers: a wrapper on `generate` that sends our drafters to our loop."""
+
+import functools
+import inspect
+import warnings
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.utils import ModelOutput
+
+from .drafters.base import Drafter
+from .loop import Loop
+from .stats import Speculation
+from .target import Target, Unsupported, stock
+from .verifiers import resolve_verifier
+
+_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_DRAFTER_POSITION = _PARAMETERS.index("assistant_model")
+
+
+class FallbackWarning(UserWarning):
+    """A call with a drafter ran as plain `generate`."""
+
+
+def install_hook() -> None:
+    """It has to be on the class: `model.generate(..., assistant_model=load_drafter(model))` looks
+    `generate` up before `load_drafter` runs."""
+    plain = GenerationMixin.generate
+    if getattr(plain, "hf_specgen_hook", False):
+        return
+
+    @functools.wraps(plain)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        drafter = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
+        if not isinstance(drafter, Drafter):
+            return plain(self, *args, **kwargs)
+        arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
+        del arguments["assistant_model"]
+        return _generate_with(drafter, self, arguments)
+
+    generate.hf_specgen_hook = True  # type: ignore[attr-defined]
+    GenerationMixin.generate = generate  # type: ignore[method-assign]
+
+
+def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> Any:
+    drafter.check_target(model)
+    verifier = resolve_verifier(arguments.pop("verifier", None))
+    stock.undo_assistant_changes(model, arguments)
+    stats = Speculation()
+
+    def note_fallback(reason: str) -> None:
+        stats.fallback = reason
+        if drafter.first_fallback_for(reason):
+            warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=2)
+
+    def decode(call: stock.Call) -> Any:
+        target = Target(model, drafter.settings.kernels, drafter.settings.prepack)
+        try:
+            session = target.open(call)
+        except Unsupported as obstacle:
+            note_fallback(str(obstacle))
+            output = stock.decode_plainly(call)
+            _count_plain_steps(stats, output, call.input_ids.shape[1])
+            return output
+        stats.lossless = verifier.lossless
+        budget = drafter.new_budget(lambda: target.pass_cost(call))
+        return Loop(call, session, drafter, budget, verifier, stats).run()
+
+    if reason := stock.other_decoding_method(model, arguments):
+        note_fallback(reason)
+        output = GenerationMixin.generate(model, **arguments)
+        _count_plain_steps(stats, output, stock.prompt_length(model, arguments))
+    else:
+        output = stock.generate_through(decode, model, arguments)
+    drafter.count(stats)
+    if isinstance(output, ModelOutput):
+        output.speculation = stats
+    return output
+
+
+def _count_plain_steps(stats: Speculation, output: Any, prompt_length: int) -> None:
+    sequences = getattr(output, "sequences", output)
+    if isinstance(sequences, Tensor) and sequences.ndim == 2:
+        stats.passes = sequences.shape[1] - prompt_length
+        stats.tokens = stats.passes * len(sequences)

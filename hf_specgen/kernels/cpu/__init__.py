@@ -1,0 +1,1 @@
+"""Linear layers and attention for x86 processors with AVX2 or AVX-512."""

@@ -1,0 +1,79 @@
+"""What this processor can run, and how Numba kernels are compiled and launched on it."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core import codegen
+
+from .vectors import Storage
+
+STORAGE = {
+    torch.float32: Storage.FLOAT32,
+    torch.bfloat16: Storage.BFLOAT16,
+    torch.float16: Storage.FLOAT16,
+}
+# Numba's fallback thread pool aborts the process if two threads enter it.
+_pool_lock = threading.RLock()
+
+
+def vector_lanes() -> int | None:
+    """Float32 numbers per register, or None where the kernels cannot run."""
+    if numba.config.DISABLE_JIT or _pool_owner() != os.getpid():  # OpenMP does not survive a fork
+        return None
+    features = _features()
+    if not {"+avx2", "+fma", "+f16c"} <= features:
+        return None
+    return 16 if {"+avx512f", "+avx512bw"} <= features else 8
+
+
+@cache
+def _features() -> frozenset[str]:
+    chosen = numba.config.CPU_FEATURES
+    return frozenset((codegen.get_host_cpu_features() if chosen is None else chosen).split(","))
+
+
+@cache
+def _pool_owner() -> int:
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts the pool, which resets the OpenMP setting shared with PyTorch
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    return os.getpid()
+
+
+@contextmanager
+def kernel_threads() -> Iterator[None]:
+    """Kernels run inside this block, on as many threads as PyTorch uses."""
+    _pool_owner()
+    before = numba.get_num_threads()
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    try:
+        with _pool_lock if numba.threading_layer() == "workqueue" else nullcontext():
+            yield
+    finally:
+        numba.set_num_threads(before)
+
+
+@cache
+def source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def compile_kernel(function: Callable[..., Any], *variant: int) -> Callable[..., Any]:
+    """Compile on first call, and keep the machine code on disk."""
+    # Numba names its cache files after the function and watches only the function's own file.
+    function.__qualname__ = "_".join([function.__name__, *map(str, variant), source_digest()])
+    options: dict[str, Any] = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # no folder can be written
+        return numba.njit(**options)(function)

@@ -1,0 +1,107 @@
+"""A linear layer that reads its weights once, in place, for all the rows of its input.
+
+Each row's sums are taken in the same order however many rows there are, so a token's result does
+not depend on the size of its tree.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from .host import STORAGE, compile_kernel
+from .simd import add, load, load_half, load_sums, store
+from .tiles import TILE_WIDTHS, multiply_panel, panel_size
+from .vectors import Storage
+
+FLOAT32 = int(Storage.FLOAT32)
+SPAN = 4096  # input numbers that a tile works on at a time, so that they stay in the level 1 cache
+MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
+
+
+def fits(weight: Tensor, lanes: int) -> bool:
+    outputs, features = weight.shape
+    return outputs >= panel_size(lanes) and features > 0 and features % (2 * lanes) == 0
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int) -> Tensor:
+    """`weight` must pass `fits`; it and `bias` are contiguous, with the dtype of `inputs`."""
+    outputs, features = weight.shape
+    inputs = inputs.contiguous()
+    result = inputs.new_empty((*inputs.shape[:-1], outputs))
+    build_linear(weight.dtype, lanes)(
+        inputs.data_ptr(),
+        weight.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        result.data_ptr(),
+        inputs.numel() // features,
+        outputs,
+        features,
+        torch.get_num_threads(),
+    )
+    return result
+
+
+@cache
+def build_linear(dtype: torch.dtype, lanes: int) -> Callable[..., int]:
+    storage, itemsize = int(STORAGE[dtype]), dtype.itemsize
+    panel, tile_rows, step = panel_size(lanes), len(TILE_WIDTHS[lanes]), 2 * lanes
+
+    def linear(
+        inputs: int, weight: int, bias: int, result: int, all_rows: int, outputs: int, features: int, threads: int
+    ) -> int:
+        steps, stride = features // step, features * itemsize
+        spans, panels = -(-features * min(all_rows, 4) // SPAN), -(-outputs // panel)
+        scratch = np.empty(min(all_rows, MOST_ROWS) * (features + threads * panel * lanes) + 16, np.float32)
+        packed = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
+
+        for first_row in range(0, all_rows, MOST_ROWS):
+            rows = min(MOST_ROWS, all_rows - first_row)
+            groups = -(-rows // tile_rows)
+            for group in range(groups):
+                top = group * rows // groups
+                height = (group + 1) * rows // groups - top
+                for row in range(height):
+                    for index in range(steps):
+                        source = inputs + (first_row + top + row) * stride + index * step * itemsize
+                        place = packed + (top * features + index * step * height + row * lanes) * 4
+                        store(place, load_half(source, storage, lanes, 0), FLOAT32)
+                        store(place + height * lanes * 4, load_half(source, storage, lanes, 1), FLOAT32)
+
+            for worker in prange(threads):
+                thread = np.int64(worker)
+                sums = packed + rows * (features + thread * panel * lanes) * 4
+                for panel_index in range(thread * panels // threads, (thread + 1) * panels // threads):
+                    column = min(panel_index * panel, outputs - panel)  # the last panel may overlap
+                    ahead = weight + (column + panel) * stride
+                    for span in range(spans):
+                        begin = span * steps // spans
+                        count = (span + 1) * steps // spans - begin
+                        share = panel * count * step * itemsize // groups
+                        for tile in range(groups):
+                            tile_top = tile * rows // groups
+                            tile_height = (tile + 1) * rows // groups - tile_top
+                            operands = (
+                                weight + column * stride + begin * step * itemsize,
+                                stride,
+                                packed + (tile_top * features + begin * step * tile_height) * 4,
+                                count,
+                                sums + tile_top * panel * lanes * 4,
+                                span > 0,
+                                ahead,
+                                share,
+                            )
+                            multiply_panel(storage, lanes, tile_height, operands)
+                            ahead += share
+                    for done in range(rows):
+                        for part in range(0, panel, lanes):
+                            values = load_sums(sums + (done * panel + part) * lanes * 4, lanes)
+                            if bias:
+                                values = add(values, load(bias + (column + part) * itemsize, storage, lanes))
+                            store(result + ((first_row + done) * outputs + column + part) * itemsize, values, storage)
+        return scratch.size  # keeps `scratch` alive: Numba cannot see it used through its address
+
+    return compile_kernel(linear, storage, lanes)

@@ -1,0 +1,101 @@
+"""The ways to compute a linear layer, and a race that finds the fastest for each number of rows."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .linear import linear
+
+Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+RACED_ROWS = (1, 4, 16, 64, 256)
+HANDICAP = 1.1  # a rival must beat our kernel by more than timing noise
+HOPELESS = 3.0
+WIDENED_NUMBERS = 1 << 21  # per block of weights: 8 MiB of float32
+
+
+def widened(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A float32 product, for long inputs on processors without 16-bit arithmetic."""
+    wide = inputs.float()
+    result = inputs.new_empty((*inputs.shape[:-1], len(weight)))
+    block = max(1, WIDENED_NUMBERS // weight.shape[1])
+    for first in range(0, len(weight), block):
+        part = slice(first, first + block)
+        result[..., part] = functional.linear(wide, weight[part].float(), None if bias is None else bias[part].float())
+    return result
+
+
+class Prepacked:
+    """oneDNN on a second copy of the weights, laid out for it."""
+
+    def __init__(self) -> None:
+        self._copies = WeakIdKeyDictionary()  # weight -> (sample of it, packed copy)
+
+    def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight not in self._copies:
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+            self._copies[weight] = (self._sample(weight).clone(), packed)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._copies[weight][1], bias, "none", [], "")
+
+    def drop_stale(self) -> None:
+        """Writes through `.data`, as when an adapter is merged, show only in the values."""
+        for weight, (sample, _) in list(self._copies.items()):
+            if sample.dtype != weight.dtype or not torch.equal(sample, self._sample(weight)):
+                del self._copies[weight]
+
+    @staticmethod
+    def _sample(weight: Tensor) -> Tensor:
+        return weight.detach().flatten()[:: weight.numel() // 251 | 1]
+
+
+def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str, Route]:
+    routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes), "stock": functional.linear}
+    if dtype != torch.float32:
+        routes["widened"] = widened
+    if prepack:
+        try:
+            Prepacked()(torch.zeros(2, 32, dtype=dtype), torch.zeros(32, 32, dtype=dtype), None)
+        except (RuntimeError, AttributeError):  # private operators, absent for 16 bits on AVX2
+            return routes
+        routes["prepacked"] = Prepacked()
+    return routes
+
+
+def race(layers: Sequence[nn.Linear], routes: dict[str, Route]) -> list[str]:
+    """The winner for each of `RACED_ROWS`, on the model's own weights."""
+    by_shape = defaultdict(list)
+    for layer in layers:
+        by_shape[layer.weight.shape].append(layer.weight)
+    # A shape that occurs once is the output head: slow to time, and a small part of a pass.
+    groups = [weights for weights in by_shape.values() if len(weights) > 1] or list(by_shape.values())
+    for weights in groups:  # pages the weights in, compiles and packs, outside the timings
+        for weight in weights:
+            _time(routes.get("prepacked", routes["kernel"]), weight, 1)
+        _time(routes["kernel"], weights[0], 1)
+
+    winners, running, turn = [], dict(routes), 0
+    for rows in RACED_ROWS:
+        samples: dict[str, list[float]] = {name: [] for name in running}
+        for _ in range(7 if rows <= 4 else 3):
+            for name, route in running.items():
+                turn += 1  # other weights each time, so that they come from memory as in a real pass
+                samples[name].append(sum(len(group) * _time(route, group[turn % len(group)], rows) for group in groups))
+        typical = {name: median(times) * (1 if name == "kernel" else HANDICAP) for name, times in samples.items()}
+        winners.append(min(typical, key=typical.__getitem__))
+        if rows >= 16:  # only widening catches up after this
+            limit = HOPELESS * typical[winners[-1]]
+            running = {name: route for name, route in running.items() if typical[name] < limit or name == "widened"}
+    return winners
+
+
+def _time(route: Route, weight: Tensor, rows: int) -> float:
+    inputs = weight.new_ones(rows, weight.shape[1])
+    start = time.perf_counter()
+    route(inputs, weight, None)
+    return time.perf_counter() - start

@@ -1,0 +1,89 @@
+"""The inner loop of the linear kernel: a tile of dot products held in registers."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .simd import emits
+from .vectors import F32, I64, Storage, Vectors
+
+CACHE_LINE = 64
+# By register width: the weight rows in a tile of 1, 2, ... input rows. Sums and weights fill the
+# 16 registers of AVX2 or the 32 of AVX-512.
+TILE_WIDTHS = {8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 4, 3, 3)}
+
+
+def panel_size(lanes: int) -> int:
+    """Weight rows taken together: whole tiles of any width, and whole vectors of results."""
+    return 3 * lanes
+
+
+class Operands(NamedTuple):
+    weights: ir.Value  # address of the first weight
+    stride: ir.Value  # bytes from one weight row to the next
+    inputs: ir.Value  # address of float32 [steps, 2, rows, lanes]
+    steps: ir.Value  # each covers 2 * lanes numbers of every row
+    sums: ir.Value  # address of float32 [rows, panel, lanes]
+    resume: ir.Value  # add to `sums` instead of starting from zero
+    ahead: ir.Value  # address of weights that will be needed next
+    ahead_size: ir.Value  # bytes of them to request meanwhile
+
+
+def _emit_tile(v: Vectors, storage: Storage, lanes: int, rows: int, width: int, at: Operands) -> None:
+    build, vector_size = v.builder, lanes * 4
+    cells = [(row, column) for row in range(rows) for column in range(width)]
+    homes = {(r, c): v.offset(at.sums, (r * panel_size(lanes) + c) * vector_size) for r, c in cells}
+    sums = {cell: cgutils.alloca_once_value(build, v.constant(F32, 0, lanes)) for cell in cells}
+    with build.if_then(at.resume):
+        for cell in cells:
+            build.store(v.read(homes[cell], F32, lanes), sums[cell])
+
+    step_size = 2 * lanes * storage.itemsize
+    starts = [build.add(at.weights, build.mul(at.stride, I64(column))) for column in range(width)]
+    pace = build.udiv(at.ahead_size, at.steps)
+    with cgutils.for_range(build, at.steps) as step:
+        # One even stream of requests keeps memory busy during the arithmetic, so the two overlap.
+        ahead = build.add(at.ahead, build.mul(step.index, pace))
+        for line in range(0, width * step_size, CACHE_LINE):
+            v.prefetch(v.offset(ahead, line))
+        along = build.mul(step.index, I64(step_size))
+        inputs = build.add(at.inputs, build.mul(step.index, I64(2 * rows * vector_size)))
+        for half in range(2):
+            weights = [v.load_half(build.add(start, along), storage, lanes, half) for start in starts]
+            for row in range(rows):
+                values = v.read(v.offset(inputs, (half * rows + row) * vector_size), F32, lanes)
+                for column, weight in enumerate(weights):
+                    cell_sum = sums[row, column]
+                    build.store(v.call("fma", weight, values, build.load(cell_sum)), cell_sum)
+            v.fence()
+
+    for cell in cells:
+        v.write(homes[cell], build.load(sums[cell]))
+
+
+@intrinsic(prefer_literal=True)
+def multiply_panel(_: Any, storage: Any, lanes: Any, rows: Any, operands: Any) -> Any:
+    """Lane-wise dot products of `rows` inputs with one panel. `operands` is laid out as `Operands`."""
+    kind, size = Storage(storage.literal_value), lanes.literal_value
+
+    def emit(v: Vectors, _storage: Any, _lanes: Any, rows: ir.Value, operands: ir.Value) -> None:
+        build = v.builder
+        panel = Operands(*cgutils.unpack_tuple(build, operands))
+        for height, width in enumerate(TILE_WIDTHS[size], start=1):
+            tiles = I64(panel_size(size) // width)
+            with build.if_then(build.icmp_signed("==", rows, I64(height))):
+                share = build.udiv(panel.ahead_size, tiles)
+                with cgutils.for_range(build, tiles) as tile:
+                    column = build.mul(tile.index, I64(width))
+                    part = panel._replace(
+                        weights=build.add(panel.weights, build.mul(column, panel.stride)),
+                        sums=build.add(panel.sums, build.mul(column, I64(size * 4))),
+                        ahead=build.add(panel.ahead, build.mul(tile.index, share)),
+                        ahead_size=share,
+                    )
+                    _emit_tile(v, kind, size, height, width, part)
+
+    return emits(types.void(storage, lanes, types.int64, operands), emit)

@@ -1,0 +1,138 @@
+"""`load_drafter`, the one way in."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+from transformers import GenerationMixin
+
+from .drafters.base import Drafter, Settings
+from .drafters.model import ModelDrafter
+from .drafters.retrieval import RetrievalDrafter
+from .drafters.vocabulary import SharedVocabulary, TranslatedVocabulary
+from .pretrained import HUB_OPTIONS, load_model, load_tokenizer
+from .target import Target
+
+_COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
+_TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
+
+
+def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, **options: Any) -> Drafter[Any]:
+    """Make a drafter to pass as `model.generate(..., assistant_model=drafter)`.
+
+    The first use of a model on a machine compiles kernels and times a few passes. Both are kept on disk.
+
+    Args:
+        model: The model to speed up. It is not changed.
+        source: `None` or `"retrieval"` for the default drafter, which needs no download; or a small
+            language model that drafts, either loaded or as a folder or Hub id.
+        budget: The most tokens in one pass of `model`, from 1 to 256. `None` chooses each round from
+            measured cost, and `1` is plain decoding on our kernels.
+        **options: `shape`, `kernels`, `prepack` and `remember`; `capacity` for retrieval; `tokenizer`
+            and `assistant_tokenizer` for a draft model; and the usual Hub arguments. See docs/api.md.
+    """
+    target = _generating_model(model)
+    if target is None:
+        raise TypeError(f"`model` must be a loaded Transformers model that can generate, not {_show(model)}.")
+    settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})
+
+    drafter: Drafter[Any]
+    if source is None or (isinstance(source, str) and source == "retrieval"):
+        _check_options(options, ["capacity"], "the retrieval drafter")
+        drafter = RetrievalDrafter(target, settings, **options)
+    elif isinstance(source, str | os.PathLike):
+        _check_options(options, [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map"], "a saved draft model")
+        drafter = _saved_model_drafter(target, settings, source, options)
+    elif (draft_model := _generating_model(source)) is not None:
+        _check_options(options, _TOKENIZER_OPTIONS, "a loaded draft model")
+        drafter = _model_drafter(target, settings, draft_model, **options)
+    else:
+        raise TypeError(
+            f"`source` must be 'retrieval', a loaded language model, a folder or a Hub id, not {_show(source)}."
+        )
+    Target(target, settings.kernels, settings.prepack).warm_up(timed=budget is None)
+    return drafter
+
+
+def _generating_model(model: Any) -> Any:
+    """The model whose `generate` will run, inside any PEFT or `torch.compile` wrapper."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    return model if isinstance(model, GenerationMixin) else None
+
+
+def _show(value: Any) -> str:
+    return repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
+
+
+def _check_options(options: dict[str, Any], own: Iterable[str], drafter: str) -> None:
+    known = [*_COMMON_OPTIONS, *own]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"Unknown option {unknown[0]!r} for {drafter}, which takes {', '.join(known)}.")
+
+
+def _saved_model_drafter(model: Any, settings: Settings, source: Any, options: dict[str, Any]) -> ModelDrafter:
+    is_bare_word = isinstance(source, str) and "/" not in source and not os.path.exists(source)
+    unknown = f"Unknown source {source!r}: use 'retrieval', a loaded language model, an existing folder or a reachable Hub id."
+    if is_bare_word and difflib.get_close_matches(source.lower(), ["retrieval"], cutoff=0.75):
+        raise ValueError(unknown)
+    tokenizers = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
+    try:
+        draft_model = load_model(source, **{"dtype": model.dtype, **options})
+    except OSError as error:
+        if is_bare_word:
+            raise ValueError(unknown) from error
+        raise
+    if options.get("device_map") is None:
+        draft_model.to(model.device)
+    hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
+    return _model_drafter(model, settings, draft_model, hub=hub, **tokenizers)
+
+
+def _model_drafter(
+    model: Any,
+    settings: Settings,
+    draft_model: Any,
+    tokenizer: Any = None,
+    assistant_tokenizer: Any = None,
+    hub: dict[str, Any] | None = None,
+) -> ModelDrafter:
+    if draft_model.config.is_encoder_decoder and not (
+        model.config.is_encoder_decoder and model.main_input_name == draft_model.main_input_name
+    ):
+        raise ValueError(
+            "An encoder-decoder model can only draft for another that takes the same inputs: use a decoder-only one."
+        )
+    configs = [one.config.get_text_config(decoder=True) for one in (model, draft_model)]
+    sizes = [config.vocab_size for config in configs]
+    ends = [_as_set(getattr(config, "eos_token_id", None)) for config in configs]
+    vocabulary: SharedVocabulary | TranslatedVocabulary = SharedVocabulary(*sizes)
+    # Sizes also differ when one model pads its vocabulary, but then the end tokens agree.
+    if assistant_tokenizer is not None or (sizes[0] != sizes[1] and all(ends) and not ends[0] & ends[1]):
+        tokenizer = _tokenizer_of(model, {}) if tokenizer is None else tokenizer
+        assistant_tokenizer = (
+            _tokenizer_of(draft_model, hub or {}) if assistant_tokenizer is None else assistant_tokenizer
+        )
+        if tokenizer.get_vocab() != assistant_tokenizer.get_vocab():
+            if draft_model.config.is_encoder_decoder:
+                raise ValueError(
+                    "An encoder-decoder draft model must share the target's tokenizer: choose one of its family."
+                )
+            vocabulary = TranslatedVocabulary(tokenizer, assistant_tokenizer, *sizes)
+    return ModelDrafter(model, settings, draft_model, vocabulary)
+
+
+def _as_set(tokens: int | list[int] | None) -> set[int]:
+    return {tokens} if isinstance(tokens, int) else set(tokens or ())
+
+
+def _tokenizer_of(model: Any, hub: dict[str, Any]) -> Any:
+    try:
+        return load_tokenizer(model.name_or_path, **hub)
+    except OSError as error:
+        raise ValueError(
+            "The two models have different vocabularies: pass `tokenizer` and `assistant_tokenizer` to `load_drafter`."
+        ) from error

@@ -1,0 +1,144 @@
+"""The one speculation loop: propose trees, score them, verify, keep the accepted paths."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from .budget import Budget
+from .cohorts import Cohort, form_cohorts, join_sequences
+from .drafters.base import Drafter, DraftState, Outcome, Request
+from .machine import wait_for
+from .stats import Round, Speculation
+from .target.session import Scores, Session
+from .target.stock import Call, build_output
+from .tree import Tree
+from .verifiers import Verdict, Verifier
+
+
+class Loop:
+    """Runs one `generate` call."""
+
+    def __init__(
+        self, call: Call, session: Session, drafter: Drafter, budget: Budget, verifier: Verifier, stats: Speculation
+    ) -> None:
+        self.call, self.session, self.drafter = call, session, drafter
+        self.budget, self.verifier, self.stats = budget, verifier, stats
+        self.cohorts = form_cohorts(call, session.rows_can_part)
+        self.active = list(self.cohorts)
+        self.states: dict[int, DraftState] = {}  # of the rows that are still drafted for
+        self.roots: dict[int, int] = {}
+        self.hidden_states: list[Any] = []
+
+    def run(self) -> Any:
+        sequences = None
+        try:
+            self._first_round()
+            while self.active:
+                self._round()
+            sequences = join_sequences(self.cohorts, self.call.padding_token)
+        finally:
+            cache = self.session.close(sequences if self.call.cache_escapes else None)
+        if self.call.streamer is not None:
+            self.call.streamer.end()
+        whole = self.cohorts[0]  # scores and logits are only collected when there is just one
+        return build_output(self.call, sequences, whole.scores, whole.logits, self.hidden_states, cache)
+
+    def _first_round(self) -> None:
+        scores = self.session.prefill()
+        prompts = self.call.prompts()
+        trees = {row: Tree.root(prompt[-1] if prompt else -1) for row, prompt in enumerate(prompts)}
+        if self.call.returns("hidden_states"):
+            self.hidden_states.append(scores.hidden_states)
+        verdicts = self._verify(trees, scores)
+        if self.budget.nodes > 1:  # only now, so that the first token is not kept waiting
+            for row, prompt in enumerate(prompts):
+                self.states[row] = self.drafter.begin(Request(prompt, self.call.encoder_inputs(row)))
+        self._observe(trees, verdicts, scores)
+        self._retire()
+
+    def _round(self) -> None:
+        rows = [row for cohort in self.active for row in cohort.rows]
+        start = perf_counter()
+        allowance = self.budget.allow(
+            len(rows),
+            self.session.context,
+            self.session.room,
+            self._depth(self.active),
+            self.drafter.branches and self.session.branches,
+        )
+        if allowance is not None:
+            for state in self.states.values():
+                state.catch_up()
+        caught_up = perf_counter()
+
+        trees = {row: Tree.root(self.roots[row]) for row in rows}
+        if allowance is not None:
+            for cohort in self.active:
+                own = allowance.no_deeper_than(self._depth([cohort]))
+                for row in cohort.rows:
+                    trees[row] = (
+                        self.states[row].propose(own) if row in self.states else self._padding(row, own.chain_length)
+                    )
+            width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
+            trees = {row: tree.first(width) for row, tree in trees.items()}
+        proposed = perf_counter()
+
+        scores = self.session.score(list(trees.values()))
+        wait_for(scores.logits.device)
+        scored = perf_counter()
+        verdicts = self._verify(trees, scores)
+        if self.call.returns("hidden_states"):
+            self.hidden_states += scores.hidden_states_along([verdict.path for verdict in verdicts.values()])
+        self._observe(trees, verdicts, scores)
+        self._retire()
+
+        gained = sum(len(verdict.path) - 1 for verdict in verdicts.values()) / len(rows)
+        width = max(len(tree) for tree in trees.values())
+        self.budget.settle(width, gained, caught_up - start, proposed - caught_up, scored - proposed)
+
+    def _depth(self, cohorts: Sequence[Cohort]) -> int:
+        """No token is scored that plain decoding could not reach: it may have no position."""
+        shortest = min(cohort.ids.shape[1] for cohort in cohorts)
+        return min(self.call.max_length - shortest - 1, self.call.max_depth)
+
+    def _padding(self, row: int, length: int) -> Tree:
+        """A row that has ended must not hold back the rows that are in step with it."""
+        padding: Any = self.call.padding_token
+        return Tree.chain([self.roots[row], *[padding] * length])
+
+    def _verify(self, trees: dict[int, Tree], scores: Scores) -> dict[int, Verdict]:
+        verdicts: dict[int, Verdict] = {}
+        counted: dict[int, Verdict] = {}
+        for cohort in self.active:
+            logits = scores.logits[len(verdicts) : len(verdicts) + len(cohort.rows)]
+            before = cohort.written.copy()
+            found = self.verifier.verify([trees[row] for row in cohort.rows], logits, cohort)
+            for row, verdict, was, now in zip(cohort.rows, found, before, cohort.written, strict=True):
+                verdicts[row] = verdict
+                self.roots[row] = verdict.tokens[-1]
+                if now > was:
+                    counted[row] = Verdict(verdict.path[: now - was], verdict.tokens[: now - was])
+        self.session.keep([verdict.path for verdict in verdicts.values()])
+        self.stats.record(
+            Round(
+                {row: trees[row] for row in counted},
+                {row: verdict.path for row, verdict in counted.items()},
+                {row: verdict.tokens for row, verdict in counted.items()},
+            )
+        )
+        return verdicts
+
+    def _observe(self, trees: dict[int, Tree], verdicts: dict[int, Verdict], scores: Scores) -> None:
+        for (row, tree), logits in zip(trees.items(), scores.logits, strict=True):
+            if row in self.states:
+                self.states[row].observe(Outcome(tree, *verdicts[row], logits[: len(tree)]))
+
+    def _retire(self) -> None:
+        for cohort in self.active:
+            for member, row in enumerate(cohort.rows):
+                if cohort.finished or cohort.pads(member):
+                    self.states.pop(row, None)
+        remaining = [cohort for cohort in self.active if not cohort.finished]
+        if remaining and len(remaining) < len(self.active):
+            self.session.select([row for cohort in remaining for row in cohort.rows])
+        self.active = remaining

@@ -1,0 +1,70 @@
+"""Loading from a folder or the Hub, with errors of one sentence."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "trust_remote_code")
+
+
+def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_map: Any = None, **hub: Any) -> Any:
+    hub.setdefault("trust_remote_code", False)
+    with _explained(source, "config.json") as name:
+        config = transformers.AutoConfig.from_pretrained(name, **hub)
+    kind: Any = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+    with _explained(source, "weights") as name:
+        model, report = kind.from_pretrained(name, dtype=dtype, device_map=device_map, output_loading_info=True, **hub)
+    if missing := sorted(report["missing_keys"]):  # left at random, they would only look like a poor model
+        raise ValueError(
+            f"{name!r} lacks {len(missing)} weights, such as {missing[0]}, so it is not a whole language model."
+        )
+    return model
+
+
+def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
+    hub.setdefault("trust_remote_code", False)
+    with _explained(source, "tokenizer") as name:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+    if not tokenizer.encode("a", add_special_tokens=False):  # built from the model's type alone
+        raise OSError(f"{name!r} has no tokenizer files: save the tokenizer beside the model.")
+    return tokenizer
+
+
+@contextmanager
+def _explained(source: str | os.PathLike[str], part: str) -> Iterator[str]:
+    name = os.path.expanduser(os.fspath(source))
+    is_folder = Path(name).is_dir()
+    if Path(name).is_file():
+        raise NotADirectoryError(f"{name!r} is a file: give the folder that holds the model's config.json.")
+    if not is_folder and (not isinstance(source, str) or not _is_repo_id(name)):
+        raise FileNotFoundError(f"There is no folder {name!r}: check the path, or give a Hub id such as 'owner/model'.")
+    try:
+        yield name
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, OSError) and not is_folder:
+            raise OSError(
+                f"{name!r} is not a folder here, and its {part} could not be fetched from the Hub: check the name, "
+                "your connection, and `hf auth login` if the model is gated or private."
+            ) from error
+        cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
+        raise OSError(
+            f"The {part} of {name!r} could not be loaded ({cause}): give a whole, saved language model."
+        ) from error
+
+
+def _is_repo_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True

@@ -1,0 +1,128 @@
+"""What a model's configuration and a call's arguments allow. `probe` checks the model's behaviour."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import cache_utils
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
+
+from ..tree import MAX_NODES
+from . import stock
+
+_TREE_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
+    cache_utils.DummyLayer,
+)
+_TREE_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "output_hidden_states"}
+_KNOWN_WINDOW_SETTINGS = {"sliding_window", "sliding_window_pattern", "_sliding_window_pattern", "max_window_layers"}
+
+
+class Unsupported(Exception):
+    """This call must run plain. The message says why."""
+
+
+def _text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def decoder_cache(cache: Any) -> Any:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+def position_limit(model: Any) -> int:
+    config = _text_config(model)
+    limits = [
+        getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
+    ]
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), sys.maxsize)
+
+
+def attention_windows(model: Any) -> list[tuple[str, int | None]]:
+    """For each cache layer: the kind of mask that it takes, and its sliding window."""
+    kinds, options = cache_utils.get_layer_types_and_kwargs(_text_config(model))
+    named = getattr(_text_config(model), "layer_types", None) or kinds  # a layer that shares keys has a mask too
+    windows = {kind: option.get("sliding_window") for kind, option in zip(kinds, options, strict=True)}
+    return [(kind, windows.get(kind)) for kind in named]
+
+
+@dataclass(frozen=True)
+class RopeSwitch:
+    """Dynamic and long RoPE pick their frequencies from the greatest position in a pass."""
+
+    length: int
+    settles: bool  # long RoPE changes once; dynamic RoPE changes at every step after `length`
+
+    def room(self, position: int, columns: int) -> int:
+        """The most tokens from `position` on that share their frequencies. Phi-3 counts `columns` instead."""
+        if not self.settles:
+            return self.length - position - 1
+        return min((self.length - at for at in (position, columns) if at <= self.length), default=MAX_NODES)
+
+
+def rope_switch(model: Any) -> RopeSwitch | None:
+    config = _text_config(model)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for one in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        kind = one.get("rope_type") or ""
+        if "dynamic" in kind:
+            return RopeSwitch(config.max_position_embeddings, settles=False)
+        if kind == "longrope" or "short_mscale" in one:
+            return RopeSwitch(one["original_max_position_embeddings"], settles=True)
+    if length := getattr(config, "original_max_position_embeddings", None):
+        return RopeSwitch(length, settles=True)
+    return None
+
+
+def check_call(call: stock.Call) -> None:
+    """Raises `Unsupported` unless chains, at least, can work."""
+    cache = decoder_cache(call.cache)
+    if not call.config.use_cache:
+        raise Unsupported("`use_cache=False` leaves no cache to verify drafts against")
+    if not isinstance(cache, Cache):
+        raise Unsupported(f"{type(call.model).__name__} keeps its state outside the standard caches")
+    if cache.offloading:
+        raise Unsupported("an offloaded cache cannot be rewound while it is being moved")
+    if call.model_kwargs.get("output_attentions"):
+        raise Unsupported("attention weights are only collected by the plain loop")
+    if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
+        raise Unsupported("the inputs are not one row of tokens per sequence")
+    if call.model.training and _has_dropout(call.model):
+        raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
+
+
+def check_rewinds(call: stock.Call) -> None:
+    if not call.cache.is_croppable:
+        raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
+
+
+def _has_dropout(model: Any) -> bool:
+    settings = vars(_text_config(model))
+    return any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or any(
+        value for name, value in settings.items() if ("drop" in name or "jitter" in name) and isinstance(value, float)
+    )
+
+
+def allows_trees(call: stock.Call) -> bool:
+    config, cache, inputs = _text_config(call.model), call.cache, call.model_kwargs
+    if type(cache) not in (DynamicCache, StaticCache) or inputs.get("position_ids") is None:
+        return False
+    embedded = inputs["inputs_embeds"].shape[1] if inputs.get("inputs_embeds") is not None else 0
+    longest = call.max_length + embedded + int(cache.get_seq_length()) + MAX_NODES
+    switch = rope_switch(call.model)
+    return (
+        stock.attention_backend(call.model) in ("eager", "sdpa")
+        and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
+        and all(kind in ("full_attention", "sliding_attention") for kind, _ in attention_windows(call.model))
+        and all(value is None or name in _TREE_INPUTS | stock.PREFILL_ONLY_INPUTS for name, value in inputs.items())
+        and (switch is None or longest < switch.length)
+        # A window that the model applies by itself counts columns, and a tree's columns are not positions.
+        and not any(
+            "window" in name and name not in _KNOWN_WINDOW_SETTINGS and type(value) is int and 0 < value < longest
+            for name, value in vars(config).items()
+        )
+    )

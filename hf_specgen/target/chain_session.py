@@ -1,0 +1,81 @@
+"""Chains on any cache that can be rewound, fed through the model's own input preparation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tree import MAX_NODES, Tree
+from . import stock
+from .capabilities import decoder_cache, rope_switch
+from .session import Scores, Session
+
+
+class ChainSession(Session):
+    branches = False
+    rows_can_part = False
+    _cache: Any = None
+
+    def _start(self, outputs: Any) -> None:
+        self._ids = self.call.input_ids  # of the kept tokens
+        self._steps = [self.call.model_kwargs]  # the model's inputs now, and after each scored node
+        self._scored: Tensor | None = None
+        self._cache = outputs.get("cache")
+        self._switch = rope_switch(self.model)
+        self._fixed_room = min(
+            (layer.max_cache_len for layer in decoder_cache(self._cache).layers if hasattr(layer, "max_cache_len")),
+            default=None,
+        )
+        self._outputs = type(outputs)(logits=outputs.logits[:, -1:].clone())  # all that growing the inputs needs
+        self.context = max(int(self._cache.get_seq_length()), self._ids.shape[1])
+
+    @property
+    def room(self) -> int:
+        room = super().room
+        if self._fixed_room is not None:
+            room = min(room, self._fixed_room - self.context)
+        if self._switch is not None:
+            room = min(room, self._switch.room(self._position(), self._ids.shape[1]))
+        return max(room, 1)
+
+    def _position(self) -> int:
+        positions = self._steps[0].get("position_ids")
+        return self.context if positions is None else int(positions[..., -1].max()) + 1
+
+    def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
+        width = max(len(tree) for tree in trees)
+        padded = [tree.tokens + tree.tokens[-1:] * (width - len(tree)) for tree in trees]
+        self._scored = torch.tensor(padded, device=self._ids.device)
+        while len(self._steps) <= width:
+            self._steps.append(stock.one_step_on(self.model, self._outputs, self._steps[-1]))
+        if start == 0:
+            self._cache.activate_past_recording(recurrent_states_to_keep=MAX_NODES)
+        kwargs = {**self._steps[width], "cache": self._cache}
+        wanted = 1 if last_only else width - start
+        if "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = wanted
+        ids = torch.cat([self._ids, self._scored], dim=-1)
+        inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=width - start, **kwargs)
+        with self._running():
+            outputs = self.model(**inputs, return_dict=True)
+        if outputs.get("cache") is not self._cache:  # Phi-3 starts afresh where its RoPE switches
+            self._cache = outputs.get("cache")
+            self._cache.activate_past_recording(recurrent_states_to_keep=0)
+        return Scores.of(outputs, wanted)
+
+    def keep(self, paths: Sequence[Sequence[int]]) -> None:
+        if self._scored is None:
+            return
+        kept = len(paths[0])
+        self._cache.crop(kept - self._scored.shape[1])
+        self._ids = torch.cat([self._ids, self._scored[:, :kept]], dim=-1)
+        self._steps, self._scored = [self._steps[kept]], None
+        self.context += kept
+
+    def close(self, sequences: Tensor | None) -> Any:
+        if self._cache is not None:
+            for layer in decoder_cache(self._cache).layers:
+                if hasattr(layer, "record_past"):
+                    layer.record_past = False
+        return self._cache

@@ -1,0 +1,85 @@
+"""One request's use of a model and its cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tree import MAX_NODES, Tree
+from . import stock
+from .capabilities import position_limit
+
+Running = Callable[[], AbstractContextManager[None]]
+
+
+@dataclass
+class Scores:
+    logits: Tensor  # [rows, nodes, vocabulary]
+    hidden_states: Any = None
+
+    @classmethod
+    def of(cls, outputs: Any, nodes: int) -> "Scores":
+        return cls(outputs.logits[:, -nodes:], outputs.get("hidden_states") or outputs.get("decoder_hidden_states"))
+
+    def hidden_states_along(self, paths: Sequence[Sequence[int]]) -> list[Any]:
+        """What one plain step would have returned, for each step of these paths of equal length."""
+        shape = self.logits.shape[:2]
+
+        def pick(states: Tensor | None, nodes: Sequence[int]) -> Tensor | None:
+            if states is None:
+                return None
+            axis = next(axis for axis in range(states.ndim) if states.shape[axis : axis + 2] == shape)
+            rows = [states.narrow(axis, row, 1).narrow(axis + 1, node, 1) for row, node in enumerate(nodes)]
+            return torch.cat(rows, dim=axis)
+
+        steps = zip(*paths, strict=True)
+        return [self.hidden_states and tuple(pick(states, nodes) for states in self.hidden_states) for nodes in steps]
+
+
+class Session(ABC):
+    """`prefill`, then `score` and `keep` in turns, then `close`. The prefill counts as scoring lone roots."""
+
+    branches: bool  # whether it takes trees, or only chains
+    rows_can_part: bool  # whether rows may keep paths of different lengths
+
+    def __init__(self, call: stock.Call, running: Running) -> None:
+        self.call, self.model = call, call.model
+        self.context = 0  # cached tokens of the longest row
+        self._running = running
+        self._limit = position_limit(call.model)
+
+    @property
+    def room(self) -> int:
+        """The most nodes that the next pass may hold in a row."""
+        left = self._limit - self.context
+        return min(left, MAX_NODES) if left > 0 else MAX_NODES  # past the limit, it was only advice
+
+    def prefill(self) -> Scores:
+        with self._running():
+            outputs = stock.prefill(self.call.on(self.model))
+        self._start(outputs)
+        return Scores.of(outputs, 1)
+
+    @abstractmethod
+    def _start(self, outputs: Any) -> None:
+        """Take over from the prefill."""
+
+    @abstractmethod
+    def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
+        """Run the nodes from `start` on, one tree per row. Earlier nodes were scored since the last `keep`."""
+
+    @abstractmethod
+    def keep(self, paths: Sequence[Sequence[int]]) -> None:
+        """Keep these scored nodes in the cache, and forget the others."""
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Go on with only these rows of the batch."""
+        raise NotImplementedError("The rows of this session advance together.")
+
+    @abstractmethod
+    def close(self, sequences: Tensor | None) -> Any:
+        """The stock cache. Given the final sequences, it holds what plain decoding would leave."""

@@ -1,0 +1,168 @@
+"""A model as the loop sees it: what it can do, what a pass costs, and sessions on it."""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from .. import disk_cache
+from ..budget import PassCost
+from ..machine import device_name
+from . import capabilities, stock
+from .capabilities import Unsupported
+from .chain_session import ChainSession
+from .probe import Probe, sample_tokens
+from .session import Session
+from .timing import SIZES, measure_pass_cost
+from .tree_session import TreeSession
+from .view import can_be_viewed, make_view
+
+if TYPE_CHECKING:
+    from ..kernels.cpu.operators import CpuOperators
+
+logger = logging.getLogger(__name__)
+Value = TypeVar("Value")
+_findings: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+_finding = threading.RLock()  # one at a time, or threads would spoil each other's timings
+
+
+class Target:
+    """Cheap to make for each call: what was found out about a model is kept for as long as it lives."""
+
+    def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
+        self.model = model
+        self._viewable = can_be_viewed(model)
+        device = model.device
+        on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
+        self._identity = (
+            hashlib.sha256(classes.encode()).hexdigest(),
+            str(model.dtype),
+            device_name(device),
+            torch.is_autocast_enabled(device.type),
+            stock.attention_backend(model),
+            str(getattr(model, "hf_device_map", None)),
+            torch.get_num_threads(),
+            kernels and on_cpu and self._viewable,
+            prepack,
+        )
+        self.position_limit = capabilities.position_limit(model)
+        self._operators = None
+        if kernels and on_cpu and self._viewable:
+            operators = self._once("operators", lambda: _cpu_operators(model, prepack))
+            self._operators = operators if operators is not None and operators.usable() else None
+
+    def open(self, call: stock.Call) -> Session:
+        """The most able session that is right for this call. Raises `Unsupported` if none is."""
+        return self._session(self._session_kind(call), call)
+
+    def pass_cost(self, call: stock.Call) -> PassCost:
+        kind = self._session_kind(call)
+
+        def measure() -> dict[str, Any]:
+            tokens = sample_tokens(self.model, max(SIZES))
+            session = self._session(kind, self._own_call(tokens[:2], call))
+            session.prefill()
+            return asdict(measure_pass_cost(session, tokens))
+
+        def recall() -> PassCost:
+            key = [kind.__name__, self._identity, self.model.config.to_json_string()]
+            return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
+
+        return self._once(("cost", kind), recall)
+
+    def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Session:
+        """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
+        session = self.open(stock.prepare_own_call(self.model, [tokens], encoder_inputs, steps=2))
+        session.prefill()
+        return session
+
+    def warm_up(self, timed: bool) -> str | None:
+        """Do now what the first call would. Returns why the model cannot speculate, if that is known yet."""
+        if self.model.config.is_encoder_decoder:  # it has to wait for real inputs
+            return None
+        try:
+            call = self._own_call(sample_tokens(self.model, 2), None)
+            self._session_kind(call)
+        except Exception as obstacle:  # some models cannot even prepare a call from text alone
+            return str(obstacle)
+        if timed:
+            self.pass_cost(call)
+        return None
+
+    def _session_kind(self, call: stock.Call) -> type[Session]:
+        capabilities.check_call(call)
+        if capabilities.allows_trees(call) and self._passes_trial(TreeSession, call):
+            return TreeSession
+        capabilities.check_rewinds(call)
+        if self._passes_trial(ChainSession, call):
+            return ChainSession
+        raise Unsupported(
+            f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
+        )
+
+    def _passes_trial(self, kind: type[Session], call: stock.Call) -> bool:
+        def run() -> bool:
+            return Probe(self.model, _first_encoded_row(call)).passes(lambda trial: self._session(kind, trial))
+
+        def recall() -> bool:
+            if not _is_stock(self.model):
+                return run()
+            key = [kind.__name__, self._identity, self.model.name_or_path, self.model.config.to_json_string()]
+            return disk_cache.remembered("trial", key, run, valid=lambda passed: passed is True)
+
+        return self._once(("trial", kind), recall)
+
+    def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
+        return stock.prepare_own_call(self.model, [tokens], like and _first_encoded_row(like), steps=2)
+
+    def _session(self, kind: type[Session], call: stock.Call) -> Session:
+        model = make_view(self.model, self._operators) if self._viewable else self.model
+        running = nullcontext if self._operators is None else self._operators.running
+        return kind(call.on(model), running)
+
+    def _once(self, name: Any, find: Callable[[], Value]) -> Value:
+        known = _findings.setdefault(self.model, {})
+        key = (name, self._identity)
+        if key not in known:
+            with _finding, torch.no_grad():
+                if key not in known:
+                    known[key] = find()
+        return known[key]
+
+
+def _is_stock(model: Any) -> bool:
+    """Whether its name, its configuration and the library versions say all about how it behaves."""
+    return bool(model.name_or_path) and all(
+        type(module).__module__.startswith(("torch.", "transformers."))
+        and not (module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))
+        for module in model.modules()
+    )
+
+
+def _first_encoded_row(call: stock.Call) -> dict[str, Any] | None:
+    if not call.model.config.is_encoder_decoder:
+        return None
+    encoded: dict[str, Any] = {
+        "encoder_outputs": BaseModelOutput(last_hidden_state=call.model_kwargs["encoder_outputs"][0][:1])
+    }
+    if (mask := call.model_kwargs.get("attention_mask")) is not None:
+        encoded["attention_mask"] = mask[:1]
+    return encoded
+
+
+def _cpu_operators(model: Any, prepack: bool) -> "CpuOperators | None":
+    try:
+        from ..kernels.cpu.operators import CpuOperators  # Numba is slow to import
+
+        return CpuOperators.for_model(model, model.dtype, prepack)
+    except Exception as error:  # no Numba for this NumPy, no executable memory, ...
+        logger.warning("The CPU kernels are not available, so the model's own operators run: %s", error)
+        return None

@@ -1,0 +1,74 @@
+"""A private copy of a model's module tree that shares its weights.
+
+Operators are swapped there, so the model itself is never touched: not during a call, not after an
+exception, and not for other threads. A view is made for each call, so it follows `.to()` and adapters.
+"""
+
+import dis
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from . import stock
+
+if TYPE_CHECKING:
+    from ..kernels.cpu.operators import CpuOperators
+
+
+def can_be_viewed(model: nn.Module) -> bool:
+    """A `forward` set on an instance (accelerate, `torch.compile`) is bound to the original modules."""
+    return not any(_is_bound(module) and module._modules for module in model.modules())
+
+
+def make_view(model: nn.Module, operators: "CpuOperators | None") -> Any:
+    copies: dict[int, nn.Module] = {}
+    configs: dict[int, Any] = {}
+
+    def view(module: Any) -> Any:
+        # Leaves without weights may keep state between calls (dynamic RoPE does), so they are shared.
+        if module is None or _is_bound(module) or not (module._modules or module._parameters):
+            return module
+        if id(module) in copies:
+            return copies[id(module)]
+        twin = copies[id(module)] = object.__new__(type(module))
+        state = vars(twin)
+        state.update(vars(module), _modules={name: view(child) for name, child in module._modules.items()})
+        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
+            state[hooks] = type(state[hooks])(
+                (key, partial(_as_original, hook, module)) for key, hook in state[hooks].items()
+            )
+        if operators is None:
+            return twin
+        if forward := operators.linear_forward(module):
+            state["forward"] = forward
+        elif (
+            _only_looks_up_backend(type(module))
+            and (config := state.get("config"))
+            and config._attn_implementation == "sdpa"
+        ):
+            if id(config) not in configs:
+                configs[id(config)] = stock.with_attention_backend(config, operators.attention_name)
+            state["config"] = configs[id(config)]
+        return twin
+
+    return view(model)
+
+
+def _is_bound(module: nn.Module) -> bool:
+    state = vars(module)
+    return "forward" in state or state.get("_compiled_call_impl") is not None
+
+
+def _as_original(hook: Callable[..., Any], module: nn.Module, _twin: nn.Module, *arguments: Any) -> Any:
+    return hook(module, *arguments)
+
+
+@cache
+def _only_looks_up_backend(kind: type[nn.Module]) -> bool:
+    """Whether this attention class uses the backend's name to fetch it, and for nothing else."""
+    forward = inspect.unwrap(kind.forward)
+    names = [step.argval for step in dis.get_instructions(forward)] if inspect.isfunction(forward) else []
+    return "ALL_ATTENTION_FUNCTIONS" in names and names.count("_attn_implementation") == 1

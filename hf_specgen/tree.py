@@ -1,0 +1,125 @@
+"""Draft trees, and the one builder that grows them for every drafter."""
+
+import heapq
+from bisect import bisect_right, insort
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+MAX_NODES = 256
+Children = Iterable[tuple[int, float]]  # (token, chance of acceptance if the parent is accepted)
+
+
+@dataclass
+class Tree:
+    """Possible continuations of a text. Node 0 is its newest token, and parents precede children.
+
+    `chances[node]` estimates how likely the whole path to the node is to be accepted. A chain and
+    a lone root are trees too.
+    """
+
+    tokens: list[int]
+    parents: list[int] = field(default_factory=lambda: [-1])
+    depths: list[int] = field(default_factory=lambda: [0])
+    chances: list[float] = field(default_factory=lambda: [1.0])
+
+    @classmethod
+    def root(cls, token: int) -> "Tree":
+        return cls([token])
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "Tree":
+        count = len(tokens)
+        return cls(list(tokens), list(range(-1, count - 1)), list(range(count)), [1.0] * count)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int, chance: float = 1.0) -> int:
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.depths.append(self.depths[parent] + 1)
+        self.chances.append(chance)
+        return len(self.tokens) - 1
+
+    def child(self, parent: int, token: int) -> int | None:
+        for node in range(parent + 1, len(self.tokens)):
+            if self.parents[node] == parent and self.tokens[node] == token:
+                return node
+        return None
+
+    def follow(self, tokens: Iterable[int]) -> list[int]:
+        """The root, then the nodes that spell as many of `tokens` as the tree holds."""
+        path = [0]
+        for token in tokens:
+            if (node := self.child(path[-1], token)) is None:
+                break
+            path.append(node)
+        return path
+
+    def first(self, count: int) -> "Tree":
+        return Tree(self.tokens[:count], self.parents[:count], self.depths[:count], self.chances[:count])
+
+    def likeliest(self, count: int) -> "Tree":
+        """The `count` likeliest nodes, likeliest first, so that `first` cuts the result well."""
+        order = sorted(range(1, len(self)), key=lambda node: -self.chances[node])
+        tree, renamed = Tree.root(self.tokens[0]), {0: 0}
+        for node in order[: count - 1]:
+            renamed[node] = tree.add(renamed[self.parents[node]], self.tokens[node], self.chances[node])
+        return tree
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What a drafter may offer in one round."""
+
+    least_chances: Sequence[float]  # one per draft node: what the n-th likeliest needs to be worth scoring
+    depth: int
+    branches: bool = True
+    tokens_per_second: float = 0.0  # the price of a drafter's own time; 0 when the budget is pinned
+
+    @classmethod
+    def pinned(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "Allowance":
+        return cls([0.0] * (nodes - 1), depth, branches)
+
+    @property
+    def chain_length(self) -> int:
+        return min(len(self.least_chances), self.depth)
+
+    def no_deeper_than(self, depth: int) -> "Allowance":
+        return self if depth >= self.depth else replace(self, depth=depth)
+
+
+def grow_tree(
+    root: int,
+    expand: Callable[[Tree, list[int]], Iterable[Children]],
+    allowance: Allowance,
+    width: int = 1,
+) -> Tree:
+    """Grow the tree whose nodes have the highest total chance (DDTree, arXiv 2604.12989).
+
+    `expand(tree, nodes)` gives the children of each node, likeliest first. It gets up to `width`
+    nodes at once, for drafters that pay by the call.
+    """
+    tree, least = Tree.root(root), allowance.least_chances
+    waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token)
+    taken: list[float] = []  # -chance of each node, sorted
+
+    def has_room(chance: float) -> bool:
+        rank = bisect_right(taken, -chance)
+        return rank < len(least) and chance > least[rank]
+
+    frontier = [0] if least and allowance.depth > 0 else []
+    while frontier:
+        for parent, children in zip(frontier, expand(tree, frontier), strict=True):
+            for token, chance in children:
+                heapq.heappush(waiting, (-tree.chances[parent] * min(chance, 1.0), parent, token))
+                if not allowance.branches:
+                    break
+        frontier = []
+        while waiting and len(frontier) < width and has_room(-waiting[0][0]):
+            key, parent, token = heapq.heappop(waiting)
+            node = tree.add(parent, token, -key)
+            insort(taken, key)
+            if tree.depths[node] < allowance.depth and has_room(-key):
+                frontier.append(node)
+    return tree.likeliest(len(least) + 1)
