@@ -76,7 +76,7 @@ def _check_options(options: dict[str, Any], own: Iterable[str], drafter: str) ->
 
 def _saved_model_drafter(model: Any, settings: Settings, source: Any, options: dict[str, Any]) -> ModelDrafter:
     is_bare_word = isinstance(source, str) and "/" not in source and not os.path.exists(source)
-    unknown = f"Unknown source {source!r}: use 'retrieval', a loaded language model, an existing folder or a reachable Hub id."
+    unknown = f"Unknown source {source!r}: use 'retrieval', a loaded model, an existing folder or a reachable Hub id."
     if is_bare_word and difflib.get_close_matches(source.lower(), ["retrieval"], cutoff=0.75):
         raise ValueError(unknown)
     tokenizers = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}

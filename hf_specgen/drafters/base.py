@@ -36,7 +36,8 @@ class Settings:
             isinstance(budget, bool) or not isinstance(budget, Integral) or not 1 <= budget <= MAX_NODES
         ):
             raise ValueError(
-                f"`budget` must be a whole number from 1 to {MAX_NODES}, or None to choose it each round, not {budget!r}."
+                f"`budget` must be a whole number from 1 to {MAX_NODES}, or None to choose it each round, "
+                f"not {budget!r}."
             )
         if self.shape not in ("tree", "chain"):
             raise ValueError(f"`shape` must be 'tree' or 'chain', not {self.shape!r}.")
@@ -139,7 +140,8 @@ class Drafter(ABC, Generic[Memory]):
     def check_target(self, model: Any) -> None:
         if _describe(model) != self._made_for:
             raise ValueError(
-                f"This drafter was made for {self._made_for}, not for {_describe(model)}: call `hf_specgen.load_drafter` with this model."
+                f"This drafter was made for {self._made_for}, not for {_describe(model)}: "
+                "call `hf_specgen.load_drafter` with this model."
             )
 
     def count(self, call: Totals) -> None:

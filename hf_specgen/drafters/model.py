@@ -54,7 +54,8 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         super().__init__(model, settings)
         if obstacle := self.as_target().warm_up(timed=False):
             raise ValueError(
-                f"This {type(draft_model).__name__} cannot draft, so choose another model or the default drafter: {obstacle}."
+                f"This {type(draft_model).__name__} cannot draft, so choose another model or the default drafter: "
+                f"{obstacle}."
             )
 
     def as_target(self) -> Target:

@@ -1,5 +1,6 @@
 """What a model's configuration and a call's arguments allow. `probe` checks the model's behaviour."""
 
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ _TREE_LAYERS = (
     cache_utils.DummyLayer,
 )
 _TREE_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "output_hidden_states"}
-_KNOWN_WINDOW_SETTINGS = {"sliding_window", "sliding_window_pattern", "_sliding_window_pattern", "max_window_layers"}
+_HARMLESS_WINDOW_SETTING = re.compile("sliding_window|max_window_layers|.*_pattern")
 
 
 class Unsupported(Exception):
@@ -51,31 +52,34 @@ def attention_windows(model: Any) -> list[tuple[str, int | None]]:
 
 
 @dataclass(frozen=True)
-class RopeSwitch:
-    """Dynamic and long RoPE pick their frequencies from the greatest position in a pass."""
+class Switch:
+    """A length from which a token's result depends on the other tokens in its pass. No draft may cross it."""
 
     length: int
-    settles: bool  # long RoPE changes once; dynamic RoPE changes at every step after `length`
+    cause: str
+    settles: bool = False  # whether passes are safe again once it is behind them
 
     def room(self, position: int, columns: int) -> int:
-        """The most tokens from `position` on that share their frequencies. Phi-3 counts `columns` instead."""
+        """The most tokens in a pass that starts at this position, after this many columns."""
         if not self.settles:
-            return self.length - position - 1
+            return self.length - columns - 1
         return min((self.length - at for at in (position, columns) if at <= self.length), default=MAX_NODES)
 
 
-def rope_switch(model: Any) -> RopeSwitch | None:
+def length_switch(model: Any) -> Switch | None:
     config = _text_config(model)
+    for name in ("index_topk", "keep_window_size"):
+        if length := getattr(config, name, None):
+            return Switch(length, "sparse attention breaks ties between keys by the shape of the pass")
     parameters = getattr(config, "rope_parameters", None) or {}
+    length = getattr(config, "original_max_position_embeddings", None)
     for one in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
         kind = one.get("rope_type") or ""
         if "dynamic" in kind:
-            return RopeSwitch(config.max_position_embeddings, settles=False)
+            return Switch(config.max_position_embeddings, "dynamic RoPE changes its frequencies at every step")
         if kind == "longrope" or "short_mscale" in one:
-            return RopeSwitch(one["original_max_position_embeddings"], settles=True)
-    if length := getattr(config, "original_max_position_embeddings", None):
-        return RopeSwitch(length, settles=True)
-    return None
+            length = one["original_max_position_embeddings"]
+    return Switch(length, "long RoPE changes its frequencies once", settles=True) if length else None
 
 
 def check_call(call: stock.Call) -> None:
@@ -91,6 +95,9 @@ def check_call(call: stock.Call) -> None:
         raise Unsupported("attention weights are only collected by the plain loop")
     if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
         raise Unsupported("the inputs are not one row of tokens per sequence")
+    switch = length_switch(call.model)
+    if switch and not switch.settles and call.input_ids.shape[1] >= switch.length:
+        raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}")
     if call.model.training and _has_dropout(call.model):
         raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
 
@@ -113,7 +120,7 @@ def allows_trees(call: stock.Call) -> bool:
         return False
     embedded = inputs["inputs_embeds"].shape[1] if inputs.get("inputs_embeds") is not None else 0
     longest = call.max_length + embedded + int(cache.get_seq_length()) + MAX_NODES
-    switch = rope_switch(call.model)
+    switch = length_switch(call.model)
     return (
         stock.attention_backend(call.model) in ("eager", "sdpa")
         and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
@@ -122,7 +129,10 @@ def allows_trees(call: stock.Call) -> bool:
         and (switch is None or longest < switch.length)
         # A window that the model applies by itself counts columns, and a tree's columns are not positions.
         and not any(
-            "window" in name and name not in _KNOWN_WINDOW_SETTINGS and type(value) is int and 0 < value < longest
+            "window" in name
+            and not _HARMLESS_WINDOW_SETTING.fullmatch(name)
+            and type(value) is int
+            and 0 < value < longest
             for name, value in vars(config).items()
         )
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tree import MAX_NODES, Tree
 from . import stock
-from .capabilities import decoder_cache, rope_switch
+from .capabilities import decoder_cache, length_switch
 from .session import Scores, Session
 
 
@@ -22,7 +22,7 @@ class ChainSession(Session):
         self._steps = [self.call.model_kwargs]  # the model's inputs now, and after each scored node
         self._scored: Tensor | None = None
         self._cache = outputs.get("cache")
-        self._switch = rope_switch(self.model)
+        self._switch = length_switch(self.model)
         self._fixed_room = min(
             (layer.max_cache_len for layer in decoder_cache(self._cache).layers if hasattr(layer, "max_cache_len")),
             default=None,
@@ -53,10 +53,10 @@ class ChainSession(Session):
             self._cache.activate_past_recording(recurrent_states_to_keep=MAX_NODES)
         kwargs = {**self._steps[width], "cache": self._cache}
         wanted = 1 if last_only else width - start
-        if "logits_to_keep" in kwargs:
-            kwargs["logits_to_keep"] = wanted
         ids = torch.cat([self._ids, self._scored], dim=-1)
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=width - start, **kwargs)
+        if "logits_to_keep" in kwargs:  # set last, because some models' preparation overwrites it
+            inputs["logits_to_keep"] = wanted
         with self._running():
             outputs = self.model(**inputs, return_dict=True)
         if outputs.get("cache") is not self._cache:  # Phi-3 starts afresh where its RoPE switches

@@ -17,12 +17,13 @@ from .session import Session
 from .tree_session import TreeSession
 
 logger = logging.getLogger(__name__)
-PROMPT, STEPS, DECOYS = 2, 5, 5
+PROMPT, STEPS, DECOYS = 3, 5, 5
 
 
 class Probe:
-    def __init__(self, model: Any, encoded: dict[str, Any] | None) -> None:
-        self._model, self._encoded = model, encoded
+    def __init__(self, model: Any, encoded: dict[str, Any] | None, padded: bool) -> None:
+        """A `padded` prompt shows whether the model reads a padding mask as we do in building ours."""
+        self._model, self._encoded, self._masked = model, encoded, int(padded)
         tokens = sample_tokens(model, PROMPT + STEPS + DECOYS)
         self._prompt, self._text, self._decoys = tokens[:PROMPT], tokens[PROMPT:-DECOYS], tokens[-DECOYS:]
 
@@ -36,7 +37,7 @@ class Probe:
             return False
 
     def _call(self) -> stock.Call:
-        return stock.prepare_own_call(self._model, [self._prompt], self._encoded, steps=STEPS + 1)
+        return stock.prepare_own_call(self._model, self._prompt, self._encoded, STEPS + 1, self._masked)
 
     def _plain_logits(self) -> Tensor:
         seen: list[Tensor] = []

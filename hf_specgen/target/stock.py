@@ -165,13 +165,16 @@ def generate_through(decode: Callable[[Call], Any], model: Any, arguments: dict[
     return GenerationMixin.generate(model, custom_generate=loop, **arguments)
 
 
-def prepare_own_call(model: Any, tokens: list[list[int]], encoded: dict[str, Any] | None, steps: int) -> Call:
+def prepare_own_call(
+    model: Any, tokens: list[int], encoded: dict[str, Any] | None, steps: int = 2, masked: int = 0
+) -> Call:
     """A greedy call of our own, free of the user's settings: for checks, timing and draft models."""
-    ids = torch.tensor(tokens, device=model.device)
+    ids = torch.tensor([tokens], device=model.device)
     if model.config.is_encoder_decoder:
-        arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": tokens[0][0]}
+        arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": tokens[0]}
     else:
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        arguments["attention_mask"][:, :masked] = 0
     # A shallow copy, because `generate` fills every gap from the model's own settings.
     neutral = object.__new__(type(model))
     vars(neutral).update(vars(model), generation_config=GenerationConfig())

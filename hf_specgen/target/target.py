@@ -80,7 +80,7 @@ class Target:
 
     def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Session:
         """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
-        session = self.open(stock.prepare_own_call(self.model, [tokens], encoder_inputs, steps=2))
+        session = self.open(stock.prepare_own_call(self.model, tokens, encoder_inputs))
         session.prefill()
         return session
 
@@ -110,7 +110,9 @@ class Target:
 
     def _passes_trial(self, kind: type[Session], call: stock.Call) -> bool:
         def run() -> bool:
-            return Probe(self.model, _first_encoded_row(call)).passes(lambda trial: self._session(kind, trial))
+            return Probe(self.model, _first_encoded_row(call), kind is TreeSession).passes(
+                lambda trial: self._session(kind, trial)
+            )
 
         def recall() -> bool:
             if not _is_stock(self.model):
@@ -121,7 +123,7 @@ class Target:
         return self._once(("trial", kind), recall)
 
     def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
-        return stock.prepare_own_call(self.model, [tokens], like and _first_encoded_row(like), steps=2)
+        return stock.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
 
     def _session(self, kind: type[Session], call: stock.Call) -> Session:
         model = make_view(self.model, self._operators) if self._viewable else self.model

@@ -45,7 +45,7 @@ def make_view(model: nn.Module, operators: "CpuOperators | None") -> Any:
         if forward := operators.linear_forward(module):
             state["forward"] = forward
         elif (
-            _only_looks_up_backend(type(module))
+            _only_looks_up_backend(type(module).forward)
             and (config := state.get("config"))
             and config._attn_implementation == "sdpa"
         ):
@@ -67,8 +67,8 @@ def _as_original(hook: Callable[..., Any], module: nn.Module, _twin: nn.Module, 
 
 
 @cache
-def _only_looks_up_backend(kind: type[nn.Module]) -> bool:
-    """Whether this attention class uses the backend's name to fetch it, and for nothing else."""
-    forward = inspect.unwrap(kind.forward)
+def _only_looks_up_backend(forward: Callable[..., Any]) -> bool:
+    """Whether this attention layer uses the backend's name to fetch it, and for nothing else."""
+    forward = inspect.unwrap(forward)
     names = [step.argval for step in dis.get_instructions(forward)] if inspect.isfunction(forward) else []
     return "ALL_ATTENTION_FUNCTIONS" in names and names.count("_attn_implementation") == 1

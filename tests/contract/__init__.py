@@ -1,0 +1,1 @@
+"""What `generate` must do with any drafter: the same as without one."""

@@ -1,0 +1,76 @@
+import copy
+
+import pytest
+import torch
+from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import Cache, Fp8QuantizedLayer
+
+import hf_specgen
+from hf_specgen.target import capabilities, stock
+
+from ..support.tiny import random_prompts, tiny_model
+
+PROMPT = random_prompts()
+CACHES = {
+    "dynamic": lambda model: DynamicCache(config=model.config),
+    "unconfigured": lambda model: DynamicCache(),
+    "static": lambda model: StaticCache(model.config, max_cache_len=80),
+}
+
+
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("lengths", [[12], [12, 5]])
+def test_three_turns_on_one_cache(oracle, model_type, kind, lengths):
+    """Plain, then with the drafter, then plain again on the cache that was handed back."""
+    model, inputs = tiny_model(model_type), random_prompts(lengths)
+    options = {"max_new_tokens": 6, "return_dict_in_generate": True}
+
+    def next_turn(earlier):
+        ids = torch.cat([earlier.sequences, torch.full((len(lengths), 3), 9)], dim=1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - 12), value=1)
+        return {"input_ids": ids, "attention_mask": mask, "cache": copy.deepcopy(earlier.cache)}
+
+    first = model.generate(**inputs, **options, cache=CACHES[kind](model))
+    second = oracle.check(model, lambda: next_turn(first))
+    third = model.generate(**next_turn(second), **options)
+    assert torch.equal(third.sequences, model.generate(**{**next_turn(second), "cache": None}, **options).sequences)
+
+
+def test_a_cache_passed_with_only_the_new_tokens(oracle, llama):
+    def arguments():
+        cache = llama(PROMPT["input_ids"][:, :4], use_cache=True).cache
+        return {**PROMPT, "input_ids": PROMPT["input_ids"][:, 4:], "cache": cache}
+
+    with torch.no_grad():
+        oracle.check(llama, arguments)
+
+
+def test_the_callers_cache_is_filled_without_a_return_dict(llama):
+    cache = DynamicCache()
+    llama.generate(**PROMPT, cache=cache, max_new_tokens=9, assistant_model=hf_specgen.load_drafter(llama, budget=4))
+    assert cache.get_seq_length() == 20
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "bloom"])
+def test_a_static_cache_by_name(oracle, model_type):
+    oracle.check(tiny_model(model_type), PROMPT, cache_implementation="static")
+
+
+def test_far_past_a_sliding_window(oracle):
+    oracle.check(tiny_model("gemma3_text"), random_prompts([12, 3]), max_new_tokens=170)
+
+
+def test_a_quantised_cache_runs_plain(oracle, llama):
+    def arguments():
+        return {**PROMPT, "cache": Cache(layers=[Fp8QuantizedLayer() for _ in range(4)])}
+
+    oracle.check(llama, arguments, fallback="cannot be rewound")
+
+
+def test_an_offloaded_cache_is_refused(llama):
+    """Offloading needs a GPU, so only the decision is tested."""
+    call = stock.prepare_own_call(llama, [5, 6], None)
+    call.cache.offloading = True
+    with pytest.raises(capabilities.Unsupported, match="offloaded"):
+        capabilities.check_call(call)

@@ -1,0 +1,102 @@
+"""Runs one call with and without a drafter, and compares everything that comes back."""
+
+import copy
+
+import pytest
+import torch
+
+import hf_specgen
+
+from .scripted import ScriptedDrafter
+
+
+def blurred(model, noise=0.08):
+    """A draft model that is often right."""
+    draft, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    for weight in draft.parameters():
+        if weight.ndim > 1:
+            weight.data += noise * weight.std() * torch.randn(weight.shape, generator=generator)
+    return draft
+
+
+def _from_model(make, **options):
+    return lambda model, texts: hf_specgen.load_drafter(model, make(model), **options)
+
+
+# Every lossless drafter belongs here. Each is made from the model and the new tokens of plain decoding.
+DRAFTERS = {
+    "retrieval": lambda model, texts: hf_specgen.load_drafter(model, budget=12),
+    "perfect-model": _from_model(copy.deepcopy, budget=12),
+    "fair-model-chain": _from_model(blurred, budget=4, shape="chain"),
+    "scripted": lambda model, texts: ScriptedDrafter(model, texts),
+    "useless": lambda model, texts: ScriptedDrafter(model, texts, quality=0, shape="chain"),
+}
+
+
+class Oracle:
+    def __init__(self, drafter_name):
+        self.name = drafter_name
+
+    def check(self, model, arguments, *, accepts=True, fallback=None, generate=None, **more):
+        """`arguments` may be a function, so that each call gets its own processors, cache or streamer."""
+
+        def run(**extra):
+            fresh = arguments() if callable(arguments) else arguments
+            torch.manual_seed(7)
+            return (generate or model.generate)(
+                **{"max_new_tokens": 24, "return_dict_in_generate": True, **fresh, **more, **extra}
+            )
+
+        plain = run()
+        texts = plain.sequences[:, self._prompt_length(model, arguments) :].tolist()
+        drafter = DRAFTERS[self.name](model, texts)
+        if fallback:
+            with pytest.warns(hf_specgen.FallbackWarning, match=fallback):
+                output = run(assistant_model=drafter)
+            assert fallback in output.speculation.fallback
+            assert_same_output(output, plain, caches=False)
+            return output
+
+        # Retrieval has little to go on in a random model's first answer, so it gets a second call.
+        for _ in range(2 if self.name == "retrieval" else 1):
+            output = run(assistant_model=drafter)
+            assert_same_output(output, plain)
+        stats = output.speculation
+        assert (stats.fallback, stats.lossless) == (None, True)
+        if self.name == "useless":
+            assert stats.accepted == 0 or len(texts) > 1  # padding is drafted by the loop itself
+        elif accepts:
+            assert stats.accepted > 0
+        return output
+
+    @staticmethod
+    def _prompt_length(model, arguments):
+        arguments = arguments() if callable(arguments) else arguments
+        if model.config.is_encoder_decoder:
+            return 1
+        return arguments["input_ids"].shape[1] if "input_ids" in arguments else 0
+
+
+def assert_same_output(output, plain, caches=True):
+    assert type(output) is type(plain)
+    assert list(output.keys()) == list(plain.keys())
+    assert output.sequences.tolist() == plain.sequences.tolist()
+    for name in plain.keys() - {"sequences", "cache"}:
+        torch.testing.assert_close(output[name], plain[name], atol=1e-3, rtol=1e-3)
+    if caches:
+        assert_same_cache(output.cache, plain.cache)
+
+
+def assert_same_cache(cache, plain):
+    assert type(cache) is type(plain)
+    cache, plain = (getattr(one, "self_attention_cache", one) for one in (cache, plain))
+    for layer, expected in zip(cache.layers, plain.layers, strict=True):
+        assert type(layer) is type(expected)
+        assert not getattr(layer, "record_past", False)
+        if hasattr(expected, "get_seq_length"):
+            assert int(layer.get_seq_length()) == int(expected.get_seq_length())
+        for name in ("keys", "values", "conv_states", "recurrent_states"):
+            found, wanted = getattr(layer, name, None), getattr(expected, name, None)
+            if getattr(expected, "max_cache_len", None) and name in ("keys", "values"):
+                found, wanted = (part[:, :, : int(expected.get_seq_length())] for part in (found, wanted))
+            torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)

@@ -1,0 +1,119 @@
+"""Compares every causal language model in Transformers with plain `generate`, and writes docs/models.md.
+
+Run `python -m tests.sweep`, or name some model types to see only their results.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import hf_specgen
+from hf_specgen.files import write_atomically
+
+from .support.scripted import ScriptedDrafter
+from .support.tiny import random_prompts, tiny_model
+
+MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+NEW_TOKENS = 24
+
+
+class Result(NamedTuple):
+    mode: str  # trees, chains, plain, differs or unbuilt
+    detail: str = ""
+
+
+def check(model_type):
+    options = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "use_cache": True}
+    alone, batch = random_prompts([5]), random_prompts([13, 7, 10])
+    try:
+        model = tiny_model(model_type)
+        expected = model.generate(**alone, **options, output_logits=True)
+        assert torch.cat(expected.logits).nan_to_num(neginf=0, nan=torch.nan).isfinite().all()
+    except Exception as error:
+        return Result("unbuilt", f"{type(error).__name__}: {error}"[:150])
+
+    def speculate(inputs, plain, drafter=None, **more):
+        drafter = drafter or ScriptedDrafter(model, plain.sequences[:, -NEW_TOKENS:].tolist())
+        with warnings.catch_warnings(action="ignore", category=hf_specgen.FallbackWarning):
+            output = model.generate(**inputs, **options, **more, assistant_model=drafter)
+        assert torch.equal(output.sequences, plain.sequences), "other tokens"
+        if more:  # a model can keep its tokens and still be subtly wrong
+            torch.testing.assert_close(output.logits, plain.logits, atol=2e-3, rtol=2e-3)
+        return output.speculation
+
+    try:
+        batched = model.generate(**batch, **options, output_logits=True)
+    except Exception:  # the model takes no padded batch
+        batched = None
+    try:
+        found = speculate(alone, expected, output_logits=True)
+        speculate(alone, expected, hf_specgen.load_drafter(model, budget=8))
+        if batched is not None:
+            speculate(batch, batched)
+            speculate(batch, batched, output_logits=True)
+        assert found.fallback or found.accepted > NEW_TOKENS // 4, "drafts were not accepted"
+    except Exception as error:
+        return Result("differs", f"{type(error).__name__}: {error}"[:300])
+    if found.fallback:
+        return Result("plain", found.fallback.replace(type(model).__name__, "it"))
+    trees = any(len(set(one.trees[0].parents)) < len(one.trees[0]) for one in found.rounds)
+    return Result("trees" if trees else "chains")
+
+
+def page(results):
+    groups = defaultdict(list)
+    for model_type, result in results.items():
+        groups[result.mode, result.detail if result.mode == "plain" else ""].append(model_type)
+    count = {
+        mode: sum(result.mode == mode for result in results.values())
+        for mode in ("trees", "chains", "plain", "differs")
+    }
+    swept, speculate = sum(count.values()), count["trees"] + count["chains"]
+    labels = {
+        "trees": "Trees",
+        "chains": "Chains",
+        "plain": "Plain",
+        "differs": "**Differs**",
+        "unbuilt": "Not swept: the tiny model could not be built or run plain",
+    }
+    rows = [
+        f"| {labels[mode]}{f': {why}' if why else ''} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |"
+        for (mode, why), names in sorted(groups.items(), key=lambda group: list(labels).index(group[0][0]))
+    ]
+    return f"""# Models
+
+`python -m tests.sweep` writes this page. It builds each causal language model of Transformers
+{transformers.__version__} tiny, with random float32 weights and short attention windows, and compares tokens and logits
+with plain `generate`, alone and in a padded batch.
+
+Of the {swept} model types swept, {speculate} speculate ({speculate / swept:.0%}), {count["plain"]} run plain and {count["differs"]} differ.
+
+The library holds no such list: it [tries each model](architecture.md#what-a-model-can-do) when it first meets it. A
+published model may do better than its tiny twin, for example when its window is longer than your text.
+
+| Result | Count | Model types |
+|---|---|---|
+{chr(10).join(rows)}
+"""
+
+
+def main(model_types):
+    transformers.logging.set_verbosity_error()
+    results = {}
+    for model_type in model_types or MODEL_TYPES:
+        results[model_type] = check(model_type)
+        print(model_type, *" ".join(results[model_type]).split(), flush=True)
+    if not model_types:
+        write_atomically(PAGE, page(results))
+    return any(result.mode == "differs" for result in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
