@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .tree import Allowance, Tree
 
 AUTOMATIC_NODES = 64
+NOISE = 0.25  # the logarithm of how far one timing may stray on a busy machine
 Cohorts = Sequence[Sequence[Tree]]  # the trees of rows that advance together
 
 
@@ -41,10 +42,46 @@ class PassCost:
 
 
 @dataclass
+class Correction:
+    """How real passes differ from the calibration, for one size of batch.
+
+    While every pass holds drafts, a wrong curve looks just like a slow machine. So a plain pass is
+    slipped in now and then, and two in a row that come out much cheaper than expected are believed.
+    """
+
+    factors: NDArray[np.float64] = field(default_factory=lambda: np.zeros(AUTOMATIC_NODES))  # logarithms, by width
+    since_plain: int = 0
+    interval: int = 4
+    last_width: int = 2
+    last_surprise: float = 0.0
+
+    @property
+    def wants_plain_pass(self) -> bool:
+        return self.since_plain >= self.interval
+
+    def learn(self, width: int, surprise: float) -> bool:
+        """`surprise` is the logarithm of actual over expected time. Returns whether the curve was redrawn."""
+        self.factors *= 0.998
+        self.factors[width - 1] += 0.05 * min(max(surprise, -NOISE), NOISE)
+        if width > 1:
+            self.since_plain, self.last_width = self.since_plain + 1, width
+            return False
+        if not self.since_plain:
+            return False
+        agreed = max(surprise, self.last_surprise)
+        if redrawn := agreed < -NOISE:  # the missing cost is spread evenly over the nodes
+            self.factors += np.log1p(math.expm1(-agreed) * np.arange(AUTOMATIC_NODES) / (self.last_width - 1))
+        if self.wants_plain_pass or surprise < -NOISE:
+            self.interval = 2 if surprise < -NOISE else min(4 * self.interval, 64)
+        self.since_plain, self.last_surprise = 0, 0.0 if redrawn else surprise
+        return redrawn
+
+
+@dataclass
 class Experience:
     """What the budget has learned while running. Gains and losses are counted in plain passes."""
 
-    corrections: dict[int, NDArray[np.float64]] = field(default_factory=dict)  # log factors, by rows and width
+    corrections: dict[int, Correction] = field(default_factory=dict)  # by rows
     speedup: float = 1.0  # recent tokens per plain pass's worth of time
     trend: float = 0.25  # recent gain per round of drafting; it starts hopeful
     credit: float = 0.0
@@ -86,19 +123,24 @@ class MeasuredBudget(Budget):
         self._cost, self._learned = cost, experience
         self._slowness: float | None = None  # log of actual over expected time: the machine's mood
         self._costs = np.ones(self.nodes)
-        self._correction = np.zeros(self.nodes)
-        self._drafting = False
+        self._correction = Correction()
+        self._drafting = self._checking = False
 
     def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> Allowance | None:
         learned = self._learned
-        self._correction = learned.corrections.setdefault(rows, np.zeros(self.nodes))
-        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction)
+        if rows not in learned.corrections:
+            learned.corrections[rows] = Correction()
+        if self._correction is not learned.corrections[rows]:
+            self._correction, self._slowness = learned.corrections[rows], None
+        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction.factors)
         self._costs = np.minimum.accumulate(costs[::-1])[::-1]  # fewer nodes never cost more
         nodes = min(nodes, self.nodes)
         # Catching up is an investment: a drafter that pays may borrow for it, and then goes on.
         trusted = learned.trend > 0 and (self._drafting or learned.credit > -self.MOST_DEBT)
         self._drafting = nodes > 1 and depth > 0 and (trusted or learned.credit >= 0)
-        if not self._drafting:
+        # Only next to a pass with drafts does a plain one tell anything.
+        self._checking = self._correction.wants_plain_pass and self._slowness is not None
+        if not self._drafting or self._checking:
             return None
         # Rows share one width, so a row's node may ride on the better chances of other rows.
         slack = 1.0 if rows == 1 else 0.5
@@ -118,12 +160,13 @@ class MeasuredBudget(Budget):
         if self._slowness is None:
             self._slowness = error
         # A change that follows the width is the cost model's fault; the rest is the machine's.
-        self._correction *= 0.998
-        self._correction[width - 1] += 0.05 * min(max(error - self._slowness, -0.3), 0.3)
-        self._slowness += 0.3 * (error - self._slowness)
+        if self._correction.learn(width, error - self._slowness):
+            self._slowness = error
+        elif not self._checking:
+            self._slowness += 0.3 * min(error - self._slowness, 2 * NOISE)
 
         learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
-        if self._drafting:
+        if self._drafting and not self._checking:
             spent = self._costs[width - 1] / self._costs[0] + drafting / self._plain_seconds()
             profit = 1 + gained - spent
             learned.trend += (profit - learned.trend) / 16

@@ -1,5 +1,6 @@
 """Emitting tokens: the user's processors, stopping criteria and streamer, called as plain decoding does."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ class Cohort:
         self.scores: tuple[Tensor, ...] | None = () if call.returns("scores") else None
         self.logits: tuple[Tensor, ...] | None = () if call.returns("logits") else None
         self._call, self._padding = call, call.padding_token
+        self._processors = call.processors
+        if len(self.rows) < len(call.input_ids):
+            self._processors = transformers.LogitsProcessorList(_for_rows(one, self.rows) for one in call.processors)
 
     @property
     def finished(self) -> bool:
@@ -47,7 +51,7 @@ class Cohort:
     def process(self, logits: Tensor) -> Tensor:
         """The scores of the next step. Processors may keep state: call this once per step."""
         logits = logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
-        scores = self._call.processors(self.ids, logits)
+        scores = self._processors(self.ids, logits)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -70,6 +74,14 @@ class Cohort:
         if self._call.streamer is not None:
             self._call.streamer.put(column.cpu())
         return appended
+
+
+def _for_rows(processor: Any, rows: list[int]) -> Any:
+    """The repetition penalty knows how much padding each row has."""
+    if isinstance(lengths := getattr(processor, "prompt_ignore_length", None), Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = lengths[rows]
+    return processor
 
 
 def form_cohorts(call: Call, rows_can_part: bool) -> list[Cohort]:

@@ -1,6 +1,7 @@
 """The one speculation loop: propose trees, score them, verify, keep the accepted paths."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -74,7 +75,7 @@ class Loop:
         trees = {row: Tree.root(self.roots[row]) for row in rows}
         if allowance is not None:
             for cohort in self.active:
-                own = allowance.no_deeper_than(self._depth([cohort]))
+                own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
                 for row in cohort.rows:
                     trees[row] = (
                         self.states[row].propose(own) if row in self.states else self._padding(row, own.chain_length)

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 MAX_NODES = 256
 Children = Iterable[tuple[int, float]]  # (token, chance of acceptance if the parent is accepted)
@@ -76,6 +76,7 @@ class Allowance:
     depth: int
     branches: bool = True
     tokens_per_second: float = 0.0  # the price of a drafter's own time; 0 when the budget is pinned
+    end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
 
     @classmethod
     def pinned(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "Allowance":
@@ -84,9 +85,6 @@ class Allowance:
     @property
     def chain_length(self) -> int:
         return min(len(self.least_chances), self.depth)
-
-    def no_deeper_than(self, depth: int) -> "Allowance":
-        return self if depth >= self.depth else replace(self, depth=depth)
 
 
 def grow_tree(
@@ -120,6 +118,6 @@ def grow_tree(
             key, parent, token = heapq.heappop(waiting)
             node = tree.add(parent, token, -key)
             insort(taken, key)
-            if tree.depths[node] < allowance.depth and has_room(-key):
+            if tree.depths[node] < allowance.depth and token not in allowance.end_tokens and has_room(-key):
                 frontier.append(node)
     return tree.likeliest(len(least) + 1)

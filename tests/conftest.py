@@ -1,6 +1,8 @@
 import os
 
 import pytest
+import tokenizers
+import transformers
 from hypothesis import HealthCheck, settings
 
 from .support.tiny import tiny_model
@@ -25,3 +27,15 @@ def private_disk_cache(tmp_path_factory):
 def llama():
     """Shared between tests: make your own to change it."""
     return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """One character for each token of the tiny models."""
+    characters = ["<pad>", "<s>", "</s>", *(chr(code) for code in range(33, 126))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({text: token for token, text in enumerate(characters)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", padding_side="left"
+    )

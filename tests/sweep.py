@@ -93,7 +93,8 @@ def page(results):
 {transformers.__version__} tiny, with random float32 weights and short attention windows, and compares tokens and logits
 with plain `generate`, alone and in a padded batch.
 
-Of the {swept} model types swept, {speculate} speculate ({speculate / swept:.0%}), {count["plain"]} run plain and {count["differs"]} differ.
+Of the {swept} model types swept, {speculate} speculate ({speculate / swept:.0%}),
+{count["plain"]} run plain and {count["differs"]} differ.
 
 The library holds no such list: it [tries each model](architecture.md#what-a-model-can-do) when it first meets it. A
 published model may do better than its tiny twin, for example when its window is longer than your text.

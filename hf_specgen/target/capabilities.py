@@ -82,6 +82,26 @@ def length_switch(model: Any) -> Switch | None:
     return Switch(length, "long RoPE changes its frequencies once", settles=True) if length else None
 
 
+def inner_hooks(model: Any) -> list[tuple[str, Any]]:
+    """The forward hooks that the user or an adapter put inside the model, by module name."""
+    return [
+        (name, hook)
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if name and not getattr(hook, "__module__", "").startswith("transformers.")
+    ]
+
+
+def patches(model: Any) -> tuple[tuple[str, Any], ...]:
+    """Code that was attached to this one model. Each can change what a tree does to it."""
+    found = inner_hooks(model)
+    found += [(name, vars(module)["forward"]) for name, module in model.named_modules() if "forward" in vars(module)]
+    if preparation := vars(model).get("prepare_inputs_for_generation"):
+        found.append(("", preparation))
+    functions = [(name, getattr(patch, "func", patch)) for name, patch in found]
+    return tuple((name, getattr(function, "__code__", type(function))) for name, function in functions)
+
+
 def check_call(call: stock.Call) -> None:
     """Raises `Unsupported` unless chains, at least, can work."""
     cache = decoder_cache(call.cache)
@@ -98,6 +118,8 @@ def check_call(call: stock.Call) -> None:
     switch = length_switch(call.model)
     if switch and not switch.settles and call.input_ids.shape[1] >= switch.length:
         raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}")
+    if any("alora_offsets" in getattr(hook, "keywords", ()) for _, hook in inner_hooks(call.model)):
+        raise Unsupported("an activated LoRA adapter picks its tokens by their place in the pass")
     if call.model.training and _has_dropout(call.model):
         raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
 

@@ -16,11 +16,11 @@ class ChainSession(Session):
     branches = False
     rows_can_part = False
     _cache: Any = None
+    _scored: Tensor | None = None  # tokens in the cache that are not yet kept or dropped
 
     def _start(self, outputs: Any) -> None:
         self._ids = self.call.input_ids  # of the kept tokens
         self._steps = [self.call.model_kwargs]  # the model's inputs now, and after each scored node
-        self._scored: Tensor | None = None
         self._cache = outputs.get("cache")
         self._switch = length_switch(self.model)
         self._fixed_room = min(
@@ -46,19 +46,20 @@ class ChainSession(Session):
     def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
         width = max(len(tree) for tree in trees)
         padded = [tree.tokens + tree.tokens[-1:] * (width - len(tree)) for tree in trees]
-        self._scored = torch.tensor(padded, device=self._ids.device)
+        tokens = torch.tensor(padded, device=self._ids.device)
         while len(self._steps) <= width:
             self._steps.append(stock.one_step_on(self.model, self._outputs, self._steps[-1]))
         if start == 0:
             self._cache.activate_past_recording(recurrent_states_to_keep=MAX_NODES)
         kwargs = {**self._steps[width], "cache": self._cache}
         wanted = 1 if last_only else width - start
-        ids = torch.cat([self._ids, self._scored], dim=-1)
+        ids = torch.cat([self._ids, tokens], dim=-1)
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=width - start, **kwargs)
         if "logits_to_keep" in kwargs:  # set last, because some models' preparation overwrites it
             inputs["logits_to_keep"] = wanted
         with self._running():
             outputs = self.model(**inputs, return_dict=True)
+        self._scored = tokens
         if outputs.get("cache") is not self._cache:  # Phi-3 starts afresh where its RoPE switches
             self._cache = outputs.get("cache")
             self._cache.activate_past_recording(recurrent_states_to_keep=0)
@@ -74,6 +75,7 @@ class ChainSession(Session):
         self.context += kept
 
     def close(self, sequences: Tensor | None) -> Any:
+        self.keep([[]])  # after an exception, drafts may still be in the cache
         if self._cache is not None:
             for layer in decoder_cache(self._cache).layers:
                 if hasattr(layer, "record_past"):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ class Call:
     @property
     def max_length(self) -> int:
         return self.criteria.max_length or self.config.max_length
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = self.config._eos_token_tensor
+        return frozenset(() if ends is None else ends.flatten().tolist())
 
     @property
     def padding_token(self) -> int | None:

@@ -38,6 +38,7 @@ class Target:
 
     def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
         self.model = model
+        self._patches = capabilities.patches(model)
         self._viewable = can_be_viewed(model)
         device = model.device
         on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
@@ -115,12 +116,12 @@ class Target:
             )
 
         def recall() -> bool:
-            if not _is_stock(self.model):
+            if self._patches or not _is_stock(self.model):
                 return run()
             key = [kind.__name__, self._identity, self.model.name_or_path, self.model.config.to_json_string()]
             return disk_cache.remembered("trial", key, run, valid=lambda passed: passed is True)
 
-        return self._once(("trial", kind), recall)
+        return self._once(("trial", kind, self._patches), recall)
 
     def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
         return stock.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
@@ -128,7 +129,10 @@ class Target:
     def _session(self, kind: type[Session], call: stock.Call) -> Session:
         model = make_view(self.model, self._operators) if self._viewable else self.model
         running = nullcontext if self._operators is None else self._operators.running
-        return kind(call.on(model), running)
+        session = kind(call.on(model), running)
+        if len(call.input_ids) > 1 and capabilities.inner_hooks(self.model):
+            session.rows_can_part = False  # a hook may treat rows by their index, as PEFT's `adapter_names` does
+        return session
 
     def _once(self, name: Any, find: Callable[[], Value]) -> Value:
         known = _findings.setdefault(self.model, {})
@@ -142,11 +146,8 @@ class Target:
 
 def _is_stock(model: Any) -> bool:
     """Whether its name, its configuration and the library versions say all about how it behaves."""
-    return bool(model.name_or_path) and all(
-        type(module).__module__.startswith(("torch.", "transformers."))
-        and not (module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))
-        for module in model.modules()
-    )
+    kinds = {type(module) for module in model.modules()}
+    return bool(model.name_or_path) and all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
 
 
 def _first_encoded_row(call: stock.Call) -> dict[str, Any] | None:

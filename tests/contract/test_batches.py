@@ -67,6 +67,7 @@ def test_rows_sampled_apart_have_the_right_distribution(llama):
     torch.manual_seed(0)
     drafter = hf_specgen.load_drafter(llama, budget=3)
     options = {"do_sample": True, "top_k": 2, "max_new_tokens": 3, "num_return_sequences": count}
+    llama.generate(**prompt, **options, assistant_model=drafter)  # fills the tables
     drawn = [tuple(row) for row in llama.generate(**prompt, **options, assistant_model=drafter)[:, 4:].tolist()]
     scale = count / sum(expected.values())
     assert chisquare([drawn.count(text) for text in expected], [p * scale for p in expected.values()]).pvalue > 0.01

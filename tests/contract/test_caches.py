@@ -43,7 +43,7 @@ def test_a_cache_passed_with_only_the_new_tokens(oracle, llama):
         return {**PROMPT, "input_ids": PROMPT["input_ids"][:, 4:], "cache": cache}
 
     with torch.no_grad():
-        oracle.check(llama, arguments)
+        oracle.check(llama, arguments, max_new_tokens=60)
 
 
 def test_the_callers_cache_is_filled_without_a_return_dict(llama):

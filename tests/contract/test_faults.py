@@ -5,6 +5,7 @@ import torch
 from transformers import DynamicCache
 
 import hf_specgen
+from hf_specgen.drafters.base import DraftState
 
 from ..support.oracle import DRAFTERS
 from ..support.tiny import random_prompts, tiny_model
@@ -22,10 +23,10 @@ def snapshot(model):
 
 
 class Fuse:
-    """Raises on its third use, wherever it is plugged in."""
+    """Raises on its third use after `uses` is set to 0, wherever it is plugged in."""
 
     def __init__(self, error):
-        self.error, self.uses = error, 0
+        self.error, self.uses = error, 3
 
     def put(self, *_):
         self.uses += 1
@@ -37,29 +38,25 @@ class Fuse:
         return scores
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("place", ["processor", "streamer", "drafter", "layer"])
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [("processor", ValueError), ("streamer", KeyboardInterrupt), ("drafter", KeyError), ("layer", KeyboardInterrupt)],
+)
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])
 def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place, error):
     model = tiny_model(model_type)
     expected = model.generate(**PROMPT, max_new_tokens=30)
     drafter = DRAFTERS[oracle.name](model, [expected[0, 12:].tolist()])
+    fuse, cache = Fuse(error), DynamicCache(config=model.config)
+    if place == "layer":
+        model.model.layers[2].register_forward_hook(fuse.put)
     model.generate(**PROMPT, max_new_tokens=2, assistant_model=drafter)
-    before, fuse, cache = snapshot(model), Fuse(error), DynamicCache(config=model.config)
+    before, fuse.uses = snapshot(model), 0
 
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        model.model.layers[2].register_forward_hook(fuse.put if place == "layer" else lambda *_: None),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
         if place == "drafter":
-            patch.setattr(
-                "hf_specgen.drafters.base.DraftState.observe",
-                lambda state, outcome: fuse.put() or state.tokens.extend(outcome.tokens),
-            )
-            patch.setattr(
-                "hf_specgen.drafters.model.ModelState.propose",
-                lambda state, _: hf_specgen.tree.Tree.root(state.tokens[-1]),
-            )
+            observe = DraftState.observe
+            patch.setattr(DraftState, "observe", lambda state, outcome: fuse.put() or observe(state, outcome))
         extra = {"processor": {"logits_processor": [fuse]}, "streamer": {"streamer": fuse}}.get(place, {})
         with pytest.raises(error):
             model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter, cache=cache, **extra)

@@ -1,10 +1,13 @@
 import copy
 import pickle
+import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+
+from hf_specgen import FallbackWarning
 
 from ..support.oracle import DRAFTERS, Oracle
 from ..support.tiny import random_prompts, tiny_model
@@ -41,9 +44,20 @@ def test_adapters_that_add_virtual_tokens(kind):
     torch.manual_seed(0)
     model = peft.get_peft_model(tiny_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
     expected = model.generate(**PROMPT, max_new_tokens=20)
-    drafter = DRAFTERS["scripted"](model.get_base_model(), [expected[0, 12:].tolist()])
-    with pytest.warns(UserWarning, match="adapter"):
+    drafter = DRAFTERS["retrieval"](model, None)
+    with pytest.warns(FallbackWarning):
         assert torch.equal(model.generate(**PROMPT, max_new_tokens=20, assistant_model=drafter), expected)
+
+
+def test_an_adapter_for_each_row():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+    model, batch = peft.get_peft_model(tiny_model(), config).eval(), random_prompts([12, 6])
+    names = {"adapter_names": ["default", "__base__"], "max_new_tokens": 20}
+    names["eos_token_id"] = model.generate(**batch, **names)[0, 15].item()
+    drafter = DRAFTERS["retrieval"](model, None)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        assert torch.equal(model.generate(**batch, **names, assistant_model=drafter), model.generate(**batch, **names))
 
 
 def test_inference_mode_on_and_then_off(oracle):

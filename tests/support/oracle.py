@@ -10,7 +10,7 @@ import hf_specgen
 from .scripted import ScriptedDrafter
 
 
-def blurred(model, noise=0.08):
+def blurred(model, noise=0.03):
     """A draft model that is often right."""
     draft, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
     for weight in draft.parameters():

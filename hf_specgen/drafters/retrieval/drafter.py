@@ -51,6 +51,9 @@ class RetrievalState(DraftState):
         super().__init__(request)
         self._memory = memory
         self._hints: Evidence = {}  # about the token after the root, from the last pass
+        source = (request.encoder_inputs or {}).get("inputs")
+        if source is not None and not source.is_floating_point():  # summaries copy from the encoder's text
+            self._read(source[0].tolist(), start=1)
         self._read(self.tokens, start=1)
 
     def propose(self, allowance: Allowance) -> Tree:

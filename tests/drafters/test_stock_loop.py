@@ -1,0 +1,25 @@
+"""Each drafter's state under Transformers' own assisted loop."""
+
+import pytest
+import torch
+from transformers.generation.candidate_generator import CandidateGenerator
+
+from hf_specgen import load_drafter
+from hf_specgen.drafters.base import Request
+
+from ..support.oracle import blurred
+from ..support.tiny import random_prompts, tiny_model
+
+
+@pytest.mark.parametrize("source", ["retrieval", "model"])
+def test_the_stock_loop_accepts_its_drafts(source):
+    model, prompt, passes = tiny_model(), random_prompts(), []
+    expected = model.generate(**prompt, max_new_tokens=40)
+    drafter = load_drafter(model, blurred(model) if source == "model" else source, budget=8)
+    assert isinstance(drafter.begin(Request([1])), CandidateGenerator)
+    model._get_candidate_generator = lambda input_ids, **_: drafter.begin(Request(input_ids[0].tolist()))
+    model.register_forward_hook(lambda *_: passes.append(1))
+    for _ in range(2):
+        passes.clear()
+        assert torch.equal(model.generate(**prompt, max_new_tokens=40, prompt_lookup_num_tokens=1), expected)
+    assert len(passes) < 20

@@ -1,0 +1,107 @@
+"""Both register widths run on any machine with AVX2, since LLVM splits vectors that are too wide."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from hf_specgen.kernels import reference
+from hf_specgen.kernels.cpu import attention, linear, routes
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+every_variant = pytest.mark.parametrize(("dtype", "lanes"), [(dtype, lanes) for dtype in DTYPES for lanes in (8, 16)])
+shared_fixture = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def normal(seed, dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def assert_rounded(found, exact):
+    """Right to the last bit of the result's type, give or take float32 summation."""
+    torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(found.dtype).eps / 2 + 1e-6, atol=2e-4)
+
+
+@every_variant
+@shared_fixture
+@given(
+    rows=st.integers(1, 18) | st.integers(70, 150),
+    outputs=st.integers(48, 150),
+    steps=st.integers(1, 70),
+    biased=st.booleans(),
+)
+def test_linear(dtype, lanes, rows, outputs, steps, biased):
+    inputs, weight = normal(0, dtype, 1, rows, 32 * steps), normal(1, dtype, outputs, 32 * steps)
+    bias = normal(2, dtype, outputs) if biased else None
+    found = linear.linear(inputs, weight, bias, lanes=lanes)
+    assert_rounded(found, reference.linear(inputs, weight, bias))
+    assert torch.equal(found[:, -1:], linear.linear(inputs[:, -1:], weight, bias, lanes=lanes))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_on_odd_inputs(dtype):
+    inputs, weight = normal(0, dtype, 64, 3).T, normal(1, dtype, 24, 64)
+    inputs[0, 0], inputs[1, 0] = torch.nan, torch.inf
+    found = linear.linear(inputs, weight, None, lanes=8)
+    assert found[0].isnan().all()
+    assert found[1].isinf().all()
+    assert_rounded(found[2], reference.linear(inputs[2], weight, None))
+    assert linear.linear(inputs[:0], weight, None, lanes=8).shape == (0, 24)
+
+
+@every_variant
+@shared_fixture
+@given(
+    batch=st.integers(1, 3),
+    group=st.integers(1, 3),
+    queries=st.integers(1, 9),
+    keys=st.integers(1, 70),
+    masks=st.sampled_from([0, 1, None]),
+)
+def test_attention(dtype, lanes, batch, group, queries, keys, masks):
+    query = normal(0, dtype, batch, queries, 2 * group, 64).transpose(1, 2)
+    key, value = normal(1, dtype, 2, batch, 2, keys + 5, 64)[..., 2 : keys + 2, :]
+    mask = normal(2, dtype, masks or batch, 1, queries, keys) > (-99 if masks == 0 else 0)
+    given_mask = None if masks == 0 else mask
+    assert attention.fits(query, key, value, given_mask, lanes)
+    found = attention.attention(query, key, value, given_mask, 0.4, lanes=lanes)
+    assert_rounded(found, reference.attention(query, key, value, mask, 0.4))
+
+
+def test_layouts_that_the_kernels_cannot_read_are_refused():
+    query, key = torch.zeros(1, 2, 3, 32), torch.zeros(1, 2, 5, 32)
+    mask = torch.ones(1, 1, 3, 5, dtype=torch.bool)
+    assert attention.fits(query, key, key, mask, 8)
+    for bad in [
+        (key, key, mask.float()),
+        (key, key, mask[..., :4]),
+        (key, key.half(), mask),
+        (key, key[..., :16], mask),
+    ]:
+        assert not attention.fits(query, *bad, 8)
+    assert not linear.fits(torch.zeros(23, 32), 8)
+    assert not linear.fits(torch.zeros(24, 40), 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_route_computes_the_same(dtype, monkeypatch):
+    monkeypatch.setattr(routes, "WIDENED_NUMBERS", 64 * 20)
+    inputs, weight, bias = normal(0, dtype, 1, 5, 64), normal(1, dtype, 50, 64), normal(2, dtype, 50)
+    for route in routes.available_routes(dtype, 8, prepack=True).values():
+        torch.testing.assert_close(
+            route(inputs, weight, bias), reference.linear(inputs, weight, bias).to(dtype), atol=0.02, rtol=0.02
+        )
+
+
+def test_a_packed_copy_follows_its_weight():
+    packed, inputs, weight = routes.Prepacked(), torch.ones(2, 64), normal(0, torch.float32, 50, 64)
+    packed(inputs, weight, None)
+    weight.data += 1
+    packed.drop_stale()
+    assert_rounded(packed(inputs, weight, None), reference.linear(inputs, weight, None))
+
+
+def test_the_race_picks_the_fastest_route_for_each_size(monkeypatch):
+    monkeypatch.setattr(routes, "_time", lambda route, _weight, rows: route(rows))
+    costs = {"kernel": lambda rows: 1 + rows, "stock": lambda rows: 1.9 * rows, "widened": lambda rows: 30 + rows / 4}
+    assert routes.race([torch.nn.Linear(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]

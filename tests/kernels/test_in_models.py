@@ -1,0 +1,119 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from hf_specgen import load_drafter
+from hf_specgen.kernels.cpu import attention, linear, routes
+
+from ..support.tiny import random_prompts, tiny_model
+
+OPTIONS = {**random_prompts([20]), "max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+
+
+@pytest.fixture
+def launches(monkeypatch, tmp_path):
+    """Makes our kernels win the race, and notes each launch."""
+    monkeypatch.setenv("HF_SPECGEN_CACHE", str(tmp_path))
+    monkeypatch.setattr(routes, "race", lambda *_: ["kernel"] * 5)
+    seen = set()
+    for module, name in ((linear, "build_linear"), (attention, "build_attention")):
+        build = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *key, build=build, name=name: seen.add(name) or build(*key))
+    return seen
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.05), (torch.bfloat16, 0.3)])
+def test_the_kernels_run_and_give_the_models_logits(launches, dtype, tolerance):
+    model = tiny_model(head_dim=64).to(dtype)
+    drafter = load_drafter(model, budget=6)
+    launches.clear()
+    output = model.generate(**OPTIONS, assistant_model=drafter)
+    assert launches == {"build_linear", "build_attention"}
+    expected = model(output.sequences[:, :-1]).logits[0, 19:].float()
+    torch.testing.assert_close(torch.cat(output.logits), expected, atol=tolerance, rtol=0)
+
+
+def test_kernels_off_keeps_the_models_operators(launches):
+    model = tiny_model(head_dim=64)
+    model.generate(**OPTIONS, assistant_model=load_drafter(model, budget=6, kernels=False))
+    assert not launches
+
+
+@pytest.mark.parametrize("prepack", [False, True])
+def test_a_second_copy_of_the_weights_is_made_only_on_request(launches, monkeypatch, prepack):
+    monkeypatch.setattr(routes, "race", lambda _, offered: ["prepacked" if "prepacked" in offered else "kernel"] * 5)
+    model = tiny_model()
+    output = model.generate(**OPTIONS, assistant_model=load_drafter(model, budget=6, prepack=prepack))
+    assert torch.equal(output.sequences, model.generate(**OPTIONS).sequences)
+    assert ("build_linear" in launches) != prepack
+
+
+def run_fresh(code, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_a_processor_without_avx2_keeps_the_models_operators():
+    code = """
+        import hf_specgen
+        from hf_specgen.target import Target
+        from tests.support.tiny import random_prompts, tiny_model
+
+        model, options = tiny_model(), {**random_prompts(), "max_new_tokens": 9}
+        assert Target(model)._operators is None
+        drafter = hf_specgen.load_drafter(model)
+        assert model.generate(**options, assistant_model=drafter).equal(model.generate(**options))
+    """
+    run_fresh(code, NUMBA_CPU_NAME="generic")
+
+
+def test_compiled_code_is_reused_and_threads_can_share_the_fallback_pool():
+    linear.linear(torch.ones(1, 32), torch.ones(48, 32), None, lanes=8)
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import torch
+        from hf_specgen.kernels.cpu import host, linear
+
+        def run(_):
+            with host.kernel_threads():
+                return linear.linear(torch.ones(9, 512), torch.ones(999, 512), None, lanes=8).mean().item()
+
+        assert set(ThreadPoolExecutor(4).map(run, range(200))) == {512}
+        assert linear.build_linear(torch.float32, 8).stats.cache_hits
+    """
+    run_fresh(code, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_starting_the_kernels_leaves_pytorchs_thread_count():
+    code = """
+        import torch
+        from hf_specgen.kernels.cpu import host
+
+        torch.set_num_threads(1)
+        assert host.vector_lanes() and torch.get_num_threads() == 1
+    """
+    run_fresh(code)
+
+
+def test_the_avx512_tiles_compile_to_wide_registers(tmp_path):
+    """Compiled only: the machine that runs this test may not have AVX-512."""
+    code = """
+        import numba, torch
+        from hf_specgen.kernels.cpu import host, tiles
+
+        assert host.vector_lanes() == 16
+
+        @numba.njit("void(int64, Tuple((int64, int64, int64, int64, int64, boolean, int64, int64)))")
+        def panel(rows, operands):
+            tiles.multiply_panel(1, 16, rows, operands)
+
+        lines = [line for line in panel.inspect_asm(panel.signatures[0]).splitlines() if "vfmadd" in line]
+        assert lines and all("zmm" in line and "rsp" not in line for line in lines)
+    """
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw"
+    run_fresh(code, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))

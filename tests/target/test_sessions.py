@@ -1,0 +1,92 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_specgen import load_drafter
+from hf_specgen.target import Target, stock
+from hf_specgen.tree import Tree
+
+from ..support.tiny import random_prompts, tiny_model
+
+MODELS = {name: tiny_model(name) for name in ("llama", "gemma3_text")}
+
+
+@st.composite
+def trees(draw):
+    tree = Tree.root(draw(st.integers(4, 95)))
+    for size in range(1, draw(st.integers(1, 16))):
+        tree.add(draw(st.integers(max(0, size - 3), size - 1)), draw(st.integers(4, 95)))
+    return tree
+
+
+def path_to(tree, node):
+    return [*path_to(tree, tree.parents[node]), node] if node else [0]
+
+
+@given(name=st.sampled_from(list(MODELS)), rounds=st.lists(trees(), min_size=1, max_size=3), kernels=st.booleans())
+@torch.no_grad()
+def test_each_node_has_the_logits_of_a_plain_pass_over_its_path(name, rounds, kernels):
+    model, text = MODELS[name], [5, 6, 7, 8]
+    session = Target(model, kernels).open_own(text)
+    for tree in rounds:
+        logits = session.score([tree]).logits[0]
+        for leaf in sorted(set(range(len(tree))) - set(tree.parents)):
+            path = path_to(tree, leaf)
+            tokens = [tree.tokens[node] for node in path]
+            expected = model(torch.tensor([text + tokens])).logits[0, len(text) :]
+            torch.testing.assert_close(logits[path], expected, atol=1e-4, rtol=1e-4)
+        session.keep([path])
+        text = text + tokens
+
+
+def drop(argument):
+    return lambda _module, args, kwargs: (args, {**kwargs, argument: None})
+
+
+def steer_last_token(_module, _args, states):
+    states[:, -1] += 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_ignores_positions_gets_chains(dtype):
+    model = tiny_model().to(dtype)
+    assert Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
+    model.model.register_forward_pre_hook(drop("position_ids"), with_kwargs=True)
+    assert not Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_ignores_the_mask_gets_chains(dtype):
+    model = tiny_model().to(dtype)
+    model.model.register_forward_pre_hook(drop("attention_mask"), with_kwargs=True)
+    assert not Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
+
+
+def test_a_hook_added_later_that_drafts_would_break_is_noticed():
+    model = tiny_model()
+    drafter = load_drafter(model, budget=8)
+    model.model.layers[1].register_forward_hook(steer_last_token)
+    with pytest.warns(UserWarning, match="does not give its plain logits"):
+        output = model.generate(**random_prompts(), max_new_tokens=20, assistant_model=drafter)
+    assert torch.equal(output, model.generate(**random_prompts(), max_new_tokens=20))
+
+
+def test_a_later_change_of_dtype_or_weights_is_followed():
+    model = tiny_model()
+    drafter = load_drafter(model, budget=8)
+    for change in (model.double, model.float, lambda: model.lm_head.weight.data.neg_()):
+        change()
+        output = model.generate(**random_prompts(), max_new_tokens=12, assistant_model=drafter)
+        assert torch.equal(output, model.generate(**random_prompts(), max_new_tokens=12))
+
+
+def test_a_second_process_reuses_the_measurements(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path)
+    load_drafter(type(MODELS["llama"]).from_pretrained(tmp_path))
+    for name in ("target.target.measure_pass_cost", "target.target.Probe", "kernels.cpu.routes.race"):
+        monkeypatch.setattr(f"hf_specgen.{name}", None)
+    model = type(MODELS["llama"]).from_pretrained(tmp_path)
+    drafter = load_drafter(model)
+    model.generate(**random_prompts(), max_new_tokens=5, assistant_model=drafter)
+    assert drafter.stats.tokens == 5

@@ -1,0 +1,127 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from hf_specgen.bench import methods, run
+from hf_specgen.cli import main
+
+SAVED = Path(__file__).parent / "bench" / "results_v1.json"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, llama, tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    llama.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "prompts.jsonl").write_text('{"category": "qa", "turns": ["Why?", "How?"]}\n{"turns": ["Hello"]}\n')
+    return folder
+
+
+@pytest.fixture
+def bench(folder, tmp_path):
+    options = [
+        "--prompts",
+        str(folder / "prompts.jsonl"),
+        "--max-new-tokens",
+        "12",
+        "--json",
+        str(tmp_path / "out.json"),
+    ]
+    return ["bench", "--model", str(folder), *options]
+
+
+def test_generate_streams_the_plain_answer_and_then_its_speed(folder, llama, tokenizer, capsys):
+    assert (
+        main(
+            [
+                "generate",
+                "--model",
+                str(folder),
+                "--drafter",
+                str(folder),
+                "--budget",
+                "4",
+                "--max-new-tokens",
+                "13",
+                "Hello",
+            ]
+        )
+        == 0
+    )
+    printed = capsys.readouterr()
+    expected = llama.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=13)[0, 5:]
+    assert printed.out == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
+    assert float(re.search(r"13 tokens, [\d.]+ tokens/s .* ([\d.]+) tokens per pass", printed.err)[1]) > 1.5
+
+
+def test_bench_runs_every_method_and_keeps_its_format(bench, folder, tmp_path, capsys):
+    assert main([*bench, "--draft-model", str(folder), "--budget", "4"]) == 0
+    report, saved = json.loads((tmp_path / "out.json").read_text()), json.loads(SAVED.read_text())
+    assert tuple(report["overall"]) == methods.NAMES
+    assert list(report["categories"]) == ["qa", "other"]
+    assert all(row["equal"] == row["outputs"] == 3 for row in report["overall"].values())
+    rates = {name: row["tokens_per_pass"] for name, row in report["overall"].items()}
+    assert rates["plain"] == rates["kernels"] == 1 < rates["draft-model"]
+    assert "transformers" in capsys.readouterr().out
+    for part in (
+        lambda one: one,
+        lambda one: one["overall"]["plain"],
+        lambda one: one["records"][0],
+        lambda one: one["machine"],
+    ):
+        assert part(saved).keys() <= part(report).keys()
+
+
+def test_bench_in_batches_of_long_prompts(bench, tmp_path):
+    assert main([*bench, "--batch-size", "2", "--prompt-tokens", "200"]) == 0
+    records = json.loads((tmp_path / "out.json").read_text())["records"]
+    assert [(record["method"], record["equal"]) for record in records] == [
+        (name, [True, True]) for name in ("plain", "kernels", "retrieval")
+    ]
+    assert 190 < records[0]["prompt_tokens"] < 210
+
+
+def test_an_interrupted_bench_keeps_what_it_measured(bench, tmp_path, monkeypatch):
+    measure, calls = run.measure, iter(range(3))
+
+    def interrupted(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    monkeypatch.setattr(run, "measure", interrupted)
+    assert main([*bench, "--methods", "kernels"]) == 130
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["complete"], len(report["records"])) == (False, 2)
+
+
+def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
+    (tmp_path / "out.json").write_text("mine")
+    assert main(bench) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert (tmp_path / "out.json").read_text() == "mine"
+    assert main([*bench, "--methods", "plain", "--overwrite"]) == 0
+    assert json.loads((tmp_path / "out.json").read_text())["complete"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["generate", "--model", "./nowhere", "Hi"], "no folder"),
+        (["generate", "--budget", "999", "Hi"], "from 1 to 256"),
+        (["generate", "--drafter", "retreival", "Hi"], "Unknown source"),
+        (["generate", "--device", "abacus", "Hi"], "not available"),
+        (["generate", " "], "empty"),
+        (["generate", "x" * 600], "does not fit"),
+        (["bench", "--prompts", "nowhere.jsonl"], "Cannot read"),
+        (["bench", "--methods", "assistant"], "--draft-model"),
+        (["bench", "--json", "no/where.json"], "Cannot write"),
+    ],
+)
+def test_bad_input_ends_with_one_line(folder, capsys, arguments, words):
+    assert main([arguments[0], "--model", str(folder), *arguments[1:]]) == 2
+    last = capsys.readouterr().err.strip().splitlines()[-1]
+    assert last.startswith("hf-specgen: ")
+    assert words in last
