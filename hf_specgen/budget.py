@@ -61,7 +61,7 @@ class Correction:
 
     def learn(self, width: int, surprise: float) -> bool:
         """`surprise` is the logarithm of actual over expected time. Returns whether the curve was redrawn."""
-        self.factors *= 0.998
+        self.factors *= 0.9995
         self.factors[width - 1] += 0.05 * min(max(surprise, -NOISE), NOISE)
         if width > 1:
             self.since_plain, self.last_width = self.since_plain + 1, width
@@ -159,6 +159,8 @@ class MeasuredBudget(Budget):
         error = math.log(max(scoring, 1e-9) / self._costs[width - 1])
         if self._slowness is None:
             self._slowness = error
+        # An outlier may be a stall of the whole machine, so only so much of it is blamed on the drafts.
+        scored = self._costs[width - 1] / self._costs[0] * math.exp(min(error - self._slowness, 4 * NOISE))
         # A change that follows the width is the cost model's fault; the rest is the machine's.
         if self._correction.learn(width, error - self._slowness):
             self._slowness = error
@@ -167,7 +169,7 @@ class MeasuredBudget(Budget):
 
         learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
         if self._drafting and not self._checking:
-            spent = self._costs[width - 1] / self._costs[0] + drafting / self._plain_seconds()
+            spent = (scored if width > 1 else 1.0) + drafting / self._plain_seconds()
             profit = 1 + gained - spent
             learned.trend += (profit - learned.trend) / 16
             learned.speedup = max(1.0, learned.speedup + (1 + gained - learned.speedup * spent) / (48 * spent))

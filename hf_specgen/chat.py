@@ -3,21 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
+from .target import position_limit
+
 
 def encode(tokenizer: Any, turns: Sequence[str], raw: bool = False) -> list[int]:
     """`turns` alternate between user and assistant. Without a chat template they are plain text."""
     if raw or not tokenizer.chat_template:
         return tokenizer("\n\n".join(turns)).input_ids
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    except TemplateError as error:
+        raise ValueError(f"The model's chat template refused the prompt ({error}): try `generate --raw`.") from error
 
 
 def generate_arguments(
     model: Any, tokenizer: Any, rows: list[list[int]], max_new_tokens: int, temperature: float
 ) -> dict[str, Any]:
-    config = model.config.get_text_config(decoder=True)
-    longest, limit = max(map(len, rows)), getattr(config, "max_position_embeddings", None)
-    if limit and not model.config.is_encoder_decoder:
+    longest, limit = max(map(len, rows)), position_limit(model)
+    if not model.config.is_encoder_decoder:
         if longest >= limit:
             raise ValueError(f"A prompt of {longest} tokens does not fit this model's {limit} positions: shorten it.")
         max_new_tokens = min(max_new_tokens, limit - longest)
@@ -25,4 +31,10 @@ def generate_arguments(
         tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(model.device)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    return {**batch, **sampling, "max_new_tokens": max_new_tokens, "pad_token_id": tokenizer.pad_token_id}
+    return {
+        **batch,
+        **sampling,
+        "num_beams": 1,
+        "max_new_tokens": max_new_tokens,
+        "pad_token_id": tokenizer.pad_token_id,
+    }

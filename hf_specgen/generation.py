@@ -65,7 +65,10 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
             return output
         stats.lossless = verifier.lossless
         budget = drafter.new_budget(lambda: target.pass_cost(call))
-        return Loop(call, session, drafter, budget, verifier, stats).run()
+        output = Loop(call, session, drafter, budget, verifier, stats).run()
+        if session.watch.saw_change:
+            note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
+        return output
 
     if reason := stock.other_decoding_method(model, arguments):
         note_fallback(reason)

@@ -13,7 +13,7 @@ from .drafters.model import ModelDrafter
 from .drafters.retrieval import RetrievalDrafter
 from .drafters.vocabulary import SharedVocabulary, TranslatedVocabulary
 from .pretrained import HUB_OPTIONS, load_model, load_tokenizer
-from .target import Target
+from .target import Target, text_config
 
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
 _TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
@@ -35,7 +35,7 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
     """
     target = _generating_model(model)
     if target is None:
-        raise TypeError(f"`model` must be a loaded Transformers model that can generate, not {_show(model)}.")
+        raise TypeError(f"`model` must be able to generate, as one from `AutoModelForCausalLM` is, not {_show(model)}.")
     settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})
 
     drafter: Drafter[Any]
@@ -61,7 +61,11 @@ def _generating_model(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
         model = model.get_base_model()
-    return model if isinstance(model, GenerationMixin) else None
+    if not isinstance(model, GenerationMixin):
+        return None
+    if all(weight.is_meta for weight in model.parameters()) and not hasattr(model, "hf_device_map"):
+        raise ValueError(f"This {type(model).__name__} is on the meta device: load its weights first.")
+    return model
 
 
 def _show(value: Any) -> str:
@@ -106,7 +110,10 @@ def _model_drafter(
         raise ValueError(
             "An encoder-decoder model can only draft for another that takes the same inputs: use a decoder-only one."
         )
-    configs = [one.config.get_text_config(decoder=True) for one in (model, draft_model)]
+    for name, given in zip(_TOKENIZER_OPTIONS, (tokenizer, assistant_tokenizer), strict=True):
+        if given is not None and not hasattr(given, "get_vocab"):
+            raise TypeError(f"`{name}` must be a loaded tokenizer, not {_show(given)}.")
+    configs = [text_config(one) for one in (model, draft_model)]
     sizes = [config.vocab_size for config in configs]
     ends = [_as_set(getattr(config, "eos_token_id", None)) for config in configs]
     vocabulary: SharedVocabulary | TranslatedVocabulary = SharedVocabulary(*sizes)

@@ -12,7 +12,7 @@ from .machine import wait_for
 from .stats import Round, Speculation
 from .target.session import Scores, Session
 from .target.stock import Call, build_output
-from .tree import Tree
+from .tree import Allowance, Tree
 from .verifiers import Verdict, Verifier
 
 
@@ -24,8 +24,9 @@ class Loop:
     ) -> None:
         self.call, self.session, self.drafter = call, session, drafter
         self.budget, self.verifier, self.stats = budget, verifier, stats
-        self.cohorts = form_cohorts(call, session.rows_can_part)
-        self.active = list(self.cohorts)
+        self.cohorts: list[Cohort] = []
+        self.active: list[Cohort] = []
+        self.vocabulary_size = 0
         self.states: dict[int, DraftState] = {}  # of the rows that are still drafted for
         self.roots: dict[int, int] = {}
         self.hidden_states: list[Any] = []
@@ -46,6 +47,9 @@ class Loop:
 
     def _first_round(self) -> None:
         scores = self.session.prefill()
+        self.vocabulary_size = scores.logits.shape[-1]
+        self.cohorts = form_cohorts(self.call, self.session.rows_can_part and not self.session.watch.saw_change)
+        self.active = list(self.cohorts)
         prompts = self.call.prompts()
         trees = {row: Tree.root(prompt[-1] if prompt else -1) for row, prompt in enumerate(prompts)}
         if self.call.returns("hidden_states"):
@@ -59,32 +63,22 @@ class Loop:
 
     def _round(self) -> None:
         rows = [row for cohort in self.active for row in cohort.rows]
+        branches = self.drafter.branches and self.session.branches
         start = perf_counter()
-        allowance = self.budget.allow(
-            len(rows),
-            self.session.context,
-            self.session.room,
-            self._depth(self.active),
-            self.drafter.branches and self.session.branches,
-        )
+        allowance = self.budget.allow(len(rows), self.session.context, self._room(), self._depth(self.active), branches)
         if allowance is not None:
             for state in self.states.values():
                 state.catch_up()
         caught_up = perf_counter()
 
-        trees = {row: Tree.root(self.roots[row]) for row in rows}
-        if allowance is not None:
-            for cohort in self.active:
-                own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
-                for row in cohort.rows:
-                    trees[row] = (
-                        self.states[row].propose(own) if row in self.states else self._padding(row, own.chain_length)
-                    )
-            width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
-            trees = {row: tree.first(width) for row, tree in trees.items()}
+        roots = {row: Tree.root(self.roots[row]) for row in rows}
+        trees = roots if allowance is None else self._propose(allowance)
         proposed = perf_counter()
 
         scores = self.session.score(list(trees.values()))
+        if self.session.watch.saw_change and allowance is not None:  # a hook has just begun to interfere
+            self.session.keep([[] for _ in rows])
+            trees, scores = roots, self.session.score(list(roots.values()))
         wait_for(scores.logits.device)
         scored = perf_counter()
         verdicts = self._verify(trees, scores)
@@ -96,6 +90,21 @@ class Loop:
         gained = sum(len(verdict.path) - 1 for verdict in verdicts.values()) / len(rows)
         width = max(len(tree) for tree in trees.values())
         self.budget.settle(width, gained, caught_up - start, proposed - caught_up, scored - proposed)
+
+    def _propose(self, allowance: Allowance) -> dict[int, Tree]:
+        trees = {}
+        for cohort in self.active:
+            own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
+            for row in cohort.rows:
+                tree = self.states[row].propose(own) if row in self.states else self._padding(row, own.chain_length)
+                trees[row] = tree.within(self.vocabulary_size)  # prompts can hold placeholders that cannot be embedded
+        width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
+        return {row: tree.first(width) for row, tree in trees.items()}
+
+    def _room(self) -> int:
+        """Some hooks act only on passes of one token, so with hooks the first pass after the prompt is one."""
+        watch = self.session.watch
+        return 1 if watch.saw_change or (watch.has_inner_hooks and self.stats.passes == 1) else self.session.room
 
     def _depth(self, cohorts: Sequence[Cohort]) -> int:
         """No token is scored that plain decoding could not reach: it may have no position."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
@@ -16,6 +17,10 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_down
 
 def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_map: Any = None, **hub: Any) -> Any:
     hub.setdefault("trust_remote_code", False)
+    if dtype not in (None, "auto") and not isinstance(
+        getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
+    ):
+        raise ValueError(f"`dtype` must be 'auto' or a type such as 'bfloat16', not {dtype!r}.")
     with _explained(source, "config.json") as name:
         config = transformers.AutoConfig.from_pretrained(name, **hub)
     kind: Any = transformers.AutoModelForCausalLM

@@ -62,9 +62,18 @@ class Tree:
     def likeliest(self, count: int) -> "Tree":
         """The `count` likeliest nodes, likeliest first, so that `first` cuts the result well."""
         order = sorted(range(1, len(self)), key=lambda node: -self.chances[node])
+        return self._rebuilt(order[: count - 1])
+
+    def within(self, vocabulary_size: int) -> "Tree":
+        """Without the branches that start with a token outside the vocabulary."""
+        nodes = [node for node in range(1, len(self)) if 0 <= self.tokens[node] < vocabulary_size]
+        return self if len(nodes) == len(self) - 1 else self._rebuilt(nodes)
+
+    def _rebuilt(self, nodes: list[int]) -> "Tree":
         tree, renamed = Tree.root(self.tokens[0]), {0: 0}
-        for node in order[: count - 1]:
-            renamed[node] = tree.add(renamed[self.parents[node]], self.tokens[node], self.chances[node])
+        for node in nodes:
+            if self.parents[node] in renamed:
+                renamed[node] = tree.add(renamed[self.parents[node]], self.tokens[node], self.chances[node])
         return tree
 
 

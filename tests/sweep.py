@@ -3,6 +3,7 @@
 Run `python -m tests.sweep`, or name some model types to see only their results.
 """
 
+import contextlib
 import sys
 import warnings
 from collections import defaultdict
@@ -109,7 +110,8 @@ def main(model_types):
     transformers.logging.set_verbosity_error()
     results = {}
     for model_type in model_types or MODEL_TYPES:
-        results[model_type] = check(model_type)
+        with contextlib.redirect_stdout(None):  # some models print
+            results[model_type] = check(model_type)
         print(model_type, *" ".join(results[model_type]).split(), flush=True)
     if not model_types:
         write_atomically(PAGE, page(results))

@@ -80,7 +80,7 @@ def test_reading_long_prompts_for_short_answers_is_given_up():
 
 def test_a_wrong_calibration_does_not_make_it_slower():
     assert simulate(FLAT, 0.5, 0.5, true_cost=PassCost([1, 8, 16], [1.0, 3.0, 4.0], 0, 0))[0] > 0.95
-    assert simulate(FLAT, 0.5, 0.5, true_cost=PROPORTIONAL)[0] > 0.95
+    assert simulate(FLAT, 0.5, 0.5, true_cost=PROPORTIONAL, rounds=6000)[0] > 0.95
 
 
 def test_a_noisy_machine_costs_little():

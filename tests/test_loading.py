@@ -27,6 +27,9 @@ def assert_one_sentence(error):
         ({"budgte": 4}, TypeError, "Unknown option 'budgte'.*takes budget"),
         ({"source": "retreival"}, ValueError, "Unknown source 'retreival'"),
         ({"source": "magic", "local_files_only": True}, ValueError, "Unknown source 'magic'"),
+        ({"source": "owner/model", "dtype": "float23"}, ValueError, "`dtype` must be"),
+        ({"source": tiny_model(), "assistant_tokenizer": "gpt2"}, TypeError, "loaded tokenizer"),
+        ({"source": tiny_model().to("meta")}, ValueError, "meta device"),
         ({"source": 3}, TypeError, "`source` must be"),
         ({"source": "./no/such/folder"}, FileNotFoundError, "no folder"),
         ({"source": __file__}, NotADirectoryError, "is a file"),
@@ -40,7 +43,7 @@ def test_bad_arguments_get_one_clear_sentence(llama, arguments, kind, words):
 
 
 def test_the_target_must_be_a_model():
-    with pytest.raises(TypeError, match="loaded Transformers model"):
+    with pytest.raises(TypeError, match="AutoModelForCausalLM"):
         load_drafter("gpt2")
 
 

@@ -63,7 +63,7 @@ def test_gpt2_drafts_for_smollm2_again_and_again(smol):
 @pytest.mark.parametrize("source", ["retrieval", "google/flan-t5-small"])
 def test_flan_t5(source):
     model, tokenizer = load("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM)
-    inputs = tokenizer(f"Copy this text: {STORY}", return_tensors="pt")
+    inputs = tokenizer(f"Fix the grammar: {STORY}", return_tensors="pt")
     assert_same_and_accepted(model, load_drafter(model, source, budget=6), 5, **inputs, max_new_tokens=30)
 
 

@@ -14,7 +14,7 @@ from ..bench.report import build_report, describe_run, report_table
 from ..bench.run import Record, Workload
 from ..files import write_atomically
 from ..machine import device_name
-from .options import add_shared_arguments, count, drafter_options, load
+from .options import add_shared_arguments, count, drafter_options, load, seed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--prompts", type=Path, metavar="FILE", help="in Spec-Bench's format (default: 24 of our own)")
     add("--per-category", type=count, default=1, metavar="N", help="questions drawn from each (default: 1)")
-    add("--seed", type=int, default=0, help="for drawing questions, and for sampling (default: 0)")
+    add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
     add("--forget", action="store_true", help="empty the drafters' tables before every call")

@@ -9,7 +9,7 @@ from transformers import TextStreamer
 from ..bench.measure import measure
 from ..chat import encode, generate_arguments
 from ..loading import load_drafter
-from .options import add_shared_arguments, drafter_options, load
+from .options import add_shared_arguments, drafter_options, load, seed
 
 # A terminal would obey these instead of showing them.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt")
     add_shared_arguments(parser, max_new_tokens=256)
     parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), or a draft model's id or folder")
-    parser.add_argument("--seed", type=int, help="for sampling")
+    parser.add_argument("--seed", type=seed, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
 
 

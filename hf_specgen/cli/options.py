@@ -17,9 +17,15 @@ def count(text: str) -> int:
 
 
 def temperature(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be 0 (greedy) or more, not {text!r}")
+    if float(text) != 0 and not 1e-5 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be 0 (greedy) or at least 0.00001, not {text!r}")
     return float(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 2**63 - 1, not {text!r}")
+    return int(text)
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -50,6 +56,7 @@ def _device(name: str | None) -> torch.device:
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.ones(1, device=name).device
+        (probe := torch.ones(1, device=name)).item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"The device {name!r} is not available here: use `--device cpu`, or leave it out.") from error

@@ -14,6 +14,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 
 from ..budget import Budget, Experience, MeasuredBudget, PassCost
 from ..stats import Totals
+from ..target import text_config
 from ..tree import MAX_NODES, Allowance, Tree
 
 Memory = TypeVar("Memory")
@@ -158,7 +159,7 @@ class Drafter(ABC, Generic[Memory]):
 
 
 def _describe(model: Any) -> str:
-    config = model.config.get_text_config(decoder=True)
+    config = text_config(model)
     sizes = {"layers": "num_hidden_layers", "width": "hidden_size", "vocabulary": "vocab_size"}
     details = ", ".join(f"{label} {getattr(config, name, '?')}" for label, name in sizes.items())
     return f"a {model.config.model_type} model ({details})"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from ..target import Target, Unsupported
+from ..target import Target, Unsupported, position_limit
 from ..target.session import Session
 from ..tree import Allowance, Children, Tree, grow_tree
 from .base import Drafter, DraftState, Outcome, Request, Settings
@@ -23,18 +23,19 @@ class AcceptanceRates:
     """How often a drafted token is accepted, by its rank and the draft model's confidence."""
 
     FADE = 1 - 1 / 256
+    FLOOR = 0.02  # processors can favour what the draft model rules out, and a rate of 0 could never rise
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # hits, and the hits expected
 
     def chance(self, rank: int, probability: float) -> float:
         hits, expected = self._tallies.get(self._kind(rank, probability), (0.0, 0.0))
-        return min(probability * (hits + 1) / (expected + 1), 0.99)
+        return min(max(probability, self.FLOOR) * (hits + 1) / (expected + 1), 0.99)
 
     def learn(self, rank: int, probability: float, accepted: bool) -> None:
         kind = self._kind(rank, probability)
         hits, expected = self._tallies.get(kind, (0.0, 0.0))
-        self._tallies[kind] = (hits * self.FADE + accepted, expected * self.FADE + probability)
+        self._tallies[kind] = (hits * self.FADE + accepted, expected * self.FADE + max(probability, self.FLOOR))
 
     @staticmethod
     def _kind(rank: int, probability: float) -> tuple[int, int]:
@@ -96,7 +97,7 @@ class ModelState(DraftState):
     def _start(self) -> None:
         """Read the text, or only its end if the draft model's context is too short for it."""
         draft = self._drafter.as_target()
-        self._limit = draft.position_limit
+        self._limit = position_limit(draft.model)
         text = self._translate(self.tokens)
         if len(text) > self._limit * 2 // 3:
             text = text[-(self._limit // 2) :]
@@ -155,7 +156,8 @@ class ModelState(DraftState):
             if (token := self._vocabulary.to_target(piece)) is not None:
                 merged[token] = merged.get(token, 0.0) + probability
         offers = self._offers[path] = list(merged.items())
-        return [(token, self._rates.chance(rank, probability)) for rank, (token, probability) in enumerate(offers)]
+        chances = [(token, self._rates.chance(rank, probability)) for rank, (token, probability) in enumerate(offers)]
+        return sorted(chances, key=lambda child: -child[1])
 
     def learn(self, outcome: Outcome) -> None:
         for depth, emitted in enumerate(outcome.tokens):

@@ -10,7 +10,7 @@ class SharedVocabulary:
         self._size = min(target_size, draft_size)
 
     def to_draft(self, token: int) -> list[int]:
-        return [token if token < self._size else 0]
+        return [token if 0 <= token < self._size else 0]
 
     def to_target(self, token: int) -> int | None:
         return token if token < self._size else None
@@ -43,7 +43,7 @@ class _Spelling:
         self._tokens = {text: token for token, text in enumerate(self._texts) if text}
 
     def text_of(self, token: int) -> str:
-        return self._texts[token] if token < len(self._texts) else ""
+        return self._texts[token] if 0 <= token < len(self._texts) else ""
 
     def spell(self, text: str) -> list[int]:
         """Longest tokens first. Characters without a token are left out."""

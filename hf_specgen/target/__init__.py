@@ -1,6 +1,7 @@
 """The only code that knows the insides of models, caches and `generate`."""
 
-from .capabilities import Unsupported
+from .capabilities import Unsupported, position_limit
+from .stock import text_config
 from .target import Target
 
-__all__ = ["Target", "Unsupported"]
+__all__ = ["Target", "Unsupported", "position_limit", "text_config"]

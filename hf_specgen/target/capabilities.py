@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, S
 
 from ..tree import MAX_NODES
 from . import stock
+from .stock import text_config
 
 _TREE_LAYERS = (
     cache_utils.DynamicLayer,
@@ -27,16 +28,12 @@ class Unsupported(Exception):
     """This call must run plain. The message says why."""
 
 
-def _text_config(model: Any) -> Any:
-    return model.config.get_text_config(decoder=True)
-
-
 def decoder_cache(cache: Any) -> Any:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
 def position_limit(model: Any) -> int:
-    config = _text_config(model)
+    config = text_config(model)
     limits = [
         getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings", "max_seq_len")
     ]
@@ -45,8 +42,8 @@ def position_limit(model: Any) -> int:
 
 def attention_windows(model: Any) -> list[tuple[str, int | None]]:
     """For each cache layer: the kind of mask that it takes, and its sliding window."""
-    kinds, options = cache_utils.get_layer_types_and_kwargs(_text_config(model))
-    named = getattr(_text_config(model), "layer_types", None) or kinds  # a layer that shares keys has a mask too
+    kinds, options = cache_utils.get_layer_types_and_kwargs(text_config(model))
+    named = getattr(text_config(model), "layer_types", None) or kinds  # a layer that shares keys has a mask too
     windows = {kind: option.get("sliding_window") for kind, option in zip(kinds, options, strict=True)}
     return [(kind, windows.get(kind)) for kind in named]
 
@@ -62,12 +59,12 @@ class Switch:
     def room(self, position: int, columns: int) -> int:
         """The most tokens in a pass that starts at this position, after this many columns."""
         if not self.settles:
-            return self.length - columns - 1
+            return self.length - max(position, columns) - 1
         return min((self.length - at for at in (position, columns) if at <= self.length), default=MAX_NODES)
 
 
 def length_switch(model: Any) -> Switch | None:
-    config = _text_config(model)
+    config = text_config(model)
     for name in ("index_topk", "keep_window_size"):
         if length := getattr(config, name, None):
             return Switch(length, "sparse attention breaks ties between keys by the shape of the pass")
@@ -82,24 +79,24 @@ def length_switch(model: Any) -> Switch | None:
     return Switch(length, "long RoPE changes its frequencies once", settles=True) if length else None
 
 
-def inner_hooks(model: Any) -> list[tuple[str, Any]]:
-    """The forward hooks that the user or an adapter put inside the model, by module name."""
-    return [
-        (name, hook)
-        for name, module in model.named_modules()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if name and not getattr(hook, "__module__", "").startswith("transformers.")
-    ]
-
-
 def patches(model: Any) -> tuple[tuple[str, Any], ...]:
-    """Code that was attached to this one model. Each can change what a tree does to it."""
-    found = inner_hooks(model)
-    found += [(name, vars(module)["forward"]) for name, module in model.named_modules() if "forward" in vars(module)]
+    """Methods that were replaced on this one model, as PEFT and accelerate do."""
+    found = [(name, vars(module)["forward"]) for name, module in model.named_modules() if "forward" in vars(module)]
     if preparation := vars(model).get("prepare_inputs_for_generation"):
         found.append(("", preparation))
     functions = [(name, getattr(patch, "func", patch)) for name, patch in found]
     return tuple((name, getattr(function, "__code__", type(function))) for name, function in functions)
+
+
+def _prompt_end(call: stock.Call) -> int:
+    """The first new token's column or position, whichever is greater."""
+    positions, embeddings = call.model_kwargs.get("position_ids"), call.model_kwargs.get("inputs_embeds")
+    return max(
+        call.input_ids.shape[1],
+        0 if call.attention_mask is None else call.attention_mask.shape[1],
+        0 if embeddings is None else embeddings.shape[1],
+        0 if positions is None else int(positions.max()) + 1,
+    )
 
 
 def check_call(call: stock.Call) -> None:
@@ -116,10 +113,8 @@ def check_call(call: stock.Call) -> None:
     if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
         raise Unsupported("the inputs are not one row of tokens per sequence")
     switch = length_switch(call.model)
-    if switch and not switch.settles and call.input_ids.shape[1] >= switch.length:
+    if switch and not switch.settles and _prompt_end(call) >= switch.length:
         raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}")
-    if any("alora_offsets" in getattr(hook, "keywords", ()) for _, hook in inner_hooks(call.model)):
-        raise Unsupported("an activated LoRA adapter picks its tokens by their place in the pass")
     if call.model.training and _has_dropout(call.model):
         raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
 
@@ -130,23 +125,26 @@ def check_rewinds(call: stock.Call) -> None:
 
 
 def _has_dropout(model: Any) -> bool:
-    settings = vars(_text_config(model))
+    settings = vars(text_config(model))
     return any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or any(
         value for name, value in settings.items() if ("drop" in name or "jitter" in name) and isinstance(value, float)
     )
 
 
 def allows_trees(call: stock.Call) -> bool:
-    config, cache, inputs = _text_config(call.model), call.cache, call.model_kwargs
+    config, cache, inputs = text_config(call.model), call.cache, call.model_kwargs
     if type(cache) not in (DynamicCache, StaticCache) or inputs.get("position_ids") is None:
         return False
-    embedded = inputs["inputs_embeds"].shape[1] if inputs.get("inputs_embeds") is not None else 0
-    longest = call.max_length + embedded + int(cache.get_seq_length()) + MAX_NODES
+    longest = _prompt_end(call) + call.max_length - call.input_ids.shape[1] + MAX_NODES
+    windows = attention_windows(call.model)
+    sliding = {index for index, layer in enumerate(cache.layers) if getattr(layer, "is_sliding", True)}
     switch = length_switch(call.model)
     return (
         stock.attention_backend(call.model) in ("eager", "sdpa")
         and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
-        and all(kind in ("full_attention", "sliding_attention") for kind, _ in attention_windows(call.model))
+        and all(kind in ("full_attention", "sliding_attention") for kind, _ in windows)
+        # Where the cache does not enforce a window, only the model knows whether it applies one.
+        and all(window is None or window >= longest or index in sliding for index, (_, window) in enumerate(windows))
         and all(value is None or name in _TREE_INPUTS | stock.PREFILL_ONLY_INPUTS for name, value in inputs.items())
         and (switch is None or longest < switch.length)
         # A window that the model applies by itself counts columns, and a tree's columns are not positions.

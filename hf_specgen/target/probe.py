@@ -105,7 +105,7 @@ class Probe:
 
 def sample_tokens(model: Any, count: int) -> list[int]:
     """Ordinary tokens, different where the vocabulary allows, chosen without the global generator."""
-    config = model.config.get_text_config(decoder=True)
+    config = stock.text_config(model)
     special = {
         value
         for owner in (model.config, config)

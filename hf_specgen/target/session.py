@@ -12,6 +12,7 @@ from torch import Tensor
 from ..tree import MAX_NODES, Tree
 from . import stock
 from .capabilities import position_limit
+from .hooks import HookWatch
 
 Running = Callable[[], AbstractContextManager[None]]
 
@@ -46,10 +47,10 @@ class Session(ABC):
     branches: bool  # whether it takes trees, or only chains
     rows_can_part: bool  # whether rows may keep paths of different lengths
 
-    def __init__(self, call: stock.Call, running: Running) -> None:
+    def __init__(self, call: stock.Call, running: Running, watch: HookWatch) -> None:
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
-        self._running = running
+        self._running, self.watch = running, watch
         self._limit = position_limit(call.model)
 
     @property

@@ -91,6 +91,10 @@ class Call:
         return replace(self, model=model, model_kwargs=dict(self.model_kwargs))
 
 
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
 def _resolve_config(model: Any, arguments: dict[str, Any]) -> Any:
     """The settings that `generate` will use. Its own routine would repeat its warnings."""
     config = copy.deepcopy(arguments.get("generation_config") or GenerationConfig())
@@ -208,7 +212,7 @@ def one_step_on(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[
 
 
 def attention_backend(model: Any) -> str:
-    return model.config.get_text_config(decoder=True)._attn_implementation
+    return text_config(model)._attn_implementation
 
 
 def with_attention_backend(config: Any, name: str) -> Any:

@@ -18,6 +18,7 @@ from ..machine import device_name
 from . import capabilities, stock
 from .capabilities import Unsupported
 from .chain_session import ChainSession
+from .hooks import HookWatch, unwatched_hooks
 from .probe import Probe, sample_tokens
 from .session import Session
 from .timing import SIZES, measure_pass_cost
@@ -38,9 +39,9 @@ class Target:
 
     def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
         self.model = model
-        self._patches = capabilities.patches(model)
         self._viewable = can_be_viewed(model)
-        device = model.device
+        self._patches = capabilities.patches(model) + unwatched_hooks(model, self._viewable)
+        device = model.device if model.device.type != "meta" else torch.device("cpu")  # weights offloaded to disk
         on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
         self._identity = (
@@ -54,7 +55,6 @@ class Target:
             kernels and on_cpu and self._viewable,
             prepack,
         )
-        self.position_limit = capabilities.position_limit(model)
         self._operators = None
         if kernels and on_cpu and self._viewable:
             operators = self._once("operators", lambda: _cpu_operators(model, prepack))
@@ -62,7 +62,7 @@ class Target:
 
     def open(self, call: stock.Call) -> Session:
         """The most able session that is right for this call. Raises `Unsupported` if none is."""
-        return self._session(self._session_kind(call), call)
+        return self._session(self._session_kind(call), call, HookWatch())
 
     def pass_cost(self, call: stock.Call) -> PassCost:
         kind = self._session_kind(call)
@@ -111,9 +111,9 @@ class Target:
 
     def _passes_trial(self, kind: type[Session], call: stock.Call) -> bool:
         def run() -> bool:
-            return Probe(self.model, _first_encoded_row(call), kind is TreeSession).passes(
-                lambda trial: self._session(kind, trial)
-            )
+            plain = make_view(self.model, None, None) if self._viewable else self.model
+            probe = Probe(plain, _first_encoded_row(call), padded=kind is TreeSession)
+            return probe.passes(lambda trial: self._session(kind, trial))
 
         def recall() -> bool:
             if self._patches or not _is_stock(self.model):
@@ -126,12 +126,12 @@ class Target:
     def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
         return stock.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
 
-    def _session(self, kind: type[Session], call: stock.Call) -> Session:
-        model = make_view(self.model, self._operators) if self._viewable else self.model
+    def _session(self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None) -> Session:
+        model = make_view(self.model, self._operators, watch) if self._viewable else self.model
         running = nullcontext if self._operators is None else self._operators.running
-        session = kind(call.on(model), running)
-        if len(call.input_ids) > 1 and capabilities.inner_hooks(self.model):
-            session.rows_can_part = False  # a hook may treat rows by their index, as PEFT's `adapter_names` does
+        session = kind(call.on(model), running, watch or HookWatch())
+        if unwatched_hooks(self.model, self._viewable):
+            session.rows_can_part = False  # such a hook may treat rows by their index
         return session
 
     def _once(self, name: Any, find: Callable[[], Value]) -> Value:

@@ -6,6 +6,7 @@ from typing import Any
 from ..budget import PassCost
 from ..machine import wait_for
 from ..tree import Tree
+from . import stock
 from .capabilities import attention_windows
 from .session import Session
 
@@ -39,7 +40,7 @@ def _attention_shares(model: Any) -> tuple[float, float]:
 
     This is counted, because it is too small to time without a long and memory-hungry prefill.
     """
-    config = model.config.get_text_config(decoder=True)
+    config = stock.text_config(model)
     heads = getattr(config, "num_attention_heads", None) or 1
     shared = getattr(config, "num_key_value_heads", None)
     layers = sum(kind in ("full_attention", "hybrid") for kind, _ in attention_windows(model))

@@ -7,12 +7,13 @@ exception, and not for other threads. A view is made for each call, so it follow
 import dis
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from . import stock
+from .hooks import HookWatch, is_users
 
 if TYPE_CHECKING:
     from ..kernels.cpu.operators import CpuOperators
@@ -23,23 +24,37 @@ def can_be_viewed(model: nn.Module) -> bool:
     return not any(_is_bound(module) and module._modules for module in model.modules())
 
 
-def make_view(model: nn.Module, operators: "CpuOperators | None") -> Any:
+def make_view(model: nn.Module, operators: "CpuOperators | None", watch: HookWatch | None) -> Any:
+    """Without a `watch`, the view is for made-up tokens, and users' hooks are left out."""
     copies: dict[int, nn.Module] = {}
     configs: dict[int, Any] = {}
 
+    def hooks_for(module: nn.Module, table: Any, before_forward: bool) -> Any:
+        own = type(table)()
+        for key, hook in table.items():
+            if not is_users(hook):
+                own[key] = hook
+            elif watch is not None:
+                own[key] = watch.wrap(hook, module, before_forward, inner=module is not model)
+        return own
+
     def view(module: Any) -> Any:
-        # Leaves without weights may keep state between calls (dynamic RoPE does), so they are shared.
-        if module is None or _is_bound(module) or not (module._modules or module._parameters):
-            return module
+        if module is None:
+            return None
         if id(module) in copies:
             return copies[id(module)]
         twin = copies[id(module)] = object.__new__(type(module))
         state = vars(twin)
-        state.update(vars(module), _modules={name: view(child) for name, child in module._modules.items()})
-        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
-            state[hooks] = type(state[hooks])(
-                (key, partial(_as_original, hook, module)) for key, hook in state[hooks].items()
-            )
+        state.update(
+            vars(module),
+            _modules={name: view(child) for name, child in module._modules.items()},
+            _forward_pre_hooks=hooks_for(module, module._forward_pre_hooks, before_forward=True),
+            _forward_hooks=hooks_for(module, module._forward_hooks, before_forward=False),
+        )
+        # Leaves without weights may keep state between calls (dynamic RoPE does), so the original runs.
+        if _is_bound(module) or not (module._modules or module._parameters):
+            state["forward"] = module.forward
+            return twin
         if operators is None:
             return twin
         if forward := operators.linear_forward(module):
@@ -60,10 +75,6 @@ def make_view(model: nn.Module, operators: "CpuOperators | None") -> Any:
 def _is_bound(module: nn.Module) -> bool:
     state = vars(module)
     return "forward" in state or state.get("_compiled_call_impl") is not None
-
-
-def _as_original(hook: Callable[..., Any], module: nn.Module, _twin: nn.Module, *arguments: Any) -> Any:
-    return hook(module, *arguments)
 
 
 @cache

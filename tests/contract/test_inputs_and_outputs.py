@@ -27,6 +27,11 @@ def test_embeddings(oracle, llama, ids):
     oracle.check(llama, {**ids, "inputs_embeds": llama.get_input_embeddings()(IDS).detach()}, max_new_tokens=48)
 
 
+def test_placeholder_ids_are_never_drafted(oracle, llama):
+    ids = torch.tensor([[5, -200, -200, -200, 500, 500, 500, 7, -200, 7, 500, 7]])
+    oracle.check(llama, {"input_ids": ids, "inputs_embeds": llama.get_input_embeddings()(IDS).detach()}, accepts=False)
+
+
 @pytest.mark.parametrize("selection", [True, [1, -1]])
 def test_hidden_states(oracle, selection):
     assert len(oracle.check(tiny_model(), PROMPT, output_hidden_states=selection).hidden_states) == 24

@@ -50,9 +50,10 @@ def test_a_draft_never_crosses_the_long_rope_switch(oracle, model_type):
     oracle.check(model, PROMPT, output_logits=True)
 
 
-def test_dynamic_rope(oracle):
+@pytest.mark.parametrize("shift", [0, 4])
+def test_dynamic_rope(oracle, shift):
     model = tiny_model(rope_parameters=dict(DYNAMIC_ROPE), max_position_embeddings=26)
-    oracle.check(model, PROMPT, output_logits=True)
+    oracle.check(model, PROMPT, position_ids=torch.arange(12)[None] + shift, output_logits=True)
 
 
 def test_a_prompt_beyond_the_dynamic_rope_switch_runs_plain():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,7 @@ from hf_specgen import load_drafter
 from hf_specgen.target import Target, stock
 from hf_specgen.tree import Tree
 
+from ..support.oracle import Oracle
 from ..support.tiny import random_prompts, tiny_model
 
 MODELS = {name: tiny_model(name) for name in ("llama", "gemma3_text")}
@@ -40,36 +42,22 @@ def test_each_node_has_the_logits_of_a_plain_pass_over_its_path(name, rounds, ke
         text = text + tokens
 
 
-def drop(argument):
-    return lambda _module, args, kwargs: (args, {**kwargs, argument: None})
-
-
-def steer_last_token(_module, _args, states):
-    states[:, -1] += 1
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_ignores_positions_gets_chains(dtype):
+@pytest.mark.parametrize("ignored", ["position_ids", "attention_mask"])
+def test_a_model_that_ignores_our_mask_or_positions_gets_chains(ignored, dtype):
+    class Careless(transformers.LlamaModel):
+        def forward(self, *arguments, **options):
+            return super().forward(*arguments, **{**options, ignored: None})
+
     model = tiny_model().to(dtype)
     assert Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
-    model.model.register_forward_pre_hook(drop("position_ids"), with_kwargs=True)
+    model.model.__class__ = Careless
     assert not Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_ignores_the_mask_gets_chains(dtype):
-    model = tiny_model().to(dtype)
-    model.model.register_forward_pre_hook(drop("attention_mask"), with_kwargs=True)
-    assert not Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
-
-
-def test_a_hook_added_later_that_drafts_would_break_is_noticed():
-    model = tiny_model()
-    drafter = load_drafter(model, budget=8)
-    model.model.layers[1].register_forward_hook(steer_last_token)
-    with pytest.warns(UserWarning, match="does not give its plain logits"):
-        output = model.generate(**random_prompts(), max_new_tokens=20, assistant_model=drafter)
-    assert torch.equal(output, model.generate(**random_prompts(), max_new_tokens=20))
+def test_a_window_that_the_model_ignores_is_not_applied():
+    model = tiny_model(sliding_window=8)
+    Oracle("scripted").check(model, lambda: {**random_prompts(), "cache": transformers.DynamicCache()})
 
 
 def test_a_later_change_of_dtype_or_weights_is_followed():

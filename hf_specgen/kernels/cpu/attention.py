@@ -9,10 +9,8 @@ from numba import prange
 from torch import Tensor
 
 from . import simd
-from .host import STORAGE, compile_kernel
-from .vectors import Storage
+from .host import FLOAT32, STORAGE, compile_kernel
 
-FLOAT32 = int(Storage.FLOAT32)
 LOOKAHEAD = 16  # keys between a request to memory and its use
 Strides = tuple[int, ...]
 

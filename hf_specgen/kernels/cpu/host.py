@@ -20,6 +20,7 @@ STORAGE = {
     torch.bfloat16: Storage.BFLOAT16,
     torch.float16: Storage.FLOAT16,
 }
+FLOAT32 = int(Storage.FLOAT32)  # as kernels name it: they take only plain constants
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.RLock()
 

@@ -12,12 +12,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from .host import STORAGE, compile_kernel
+from .host import FLOAT32, STORAGE, compile_kernel
 from .simd import add, load, load_half, load_sums, store
 from .tiles import TILE_WIDTHS, multiply_panel, panel_size
-from .vectors import Storage
 
-FLOAT32 = int(Storage.FLOAT32)
 SPAN = 4096  # input numbers that a tile works on at a time, so that they stay in the level 1 cache
 MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
 

@@ -63,11 +63,14 @@ class CpuOperators:
         if not _is_plain_linear(module, self._dtype, self._lanes):
             return None
         weight, bias, features = module.weight, module.bias, module.weight.shape[1]
+        parameters, address = module._parameters, weight.data_ptr()
         dtype, by_rows, last = self._dtype, self._routes, len(self._routes) - 1
 
         def forward(input: Tensor) -> Tensor:
-            if input.dtype != dtype or input.shape[-1] != features or not input.is_cpu:
-                return nn.functional.linear(input, weight, bias)
+            # The kernel trusts its addresses, and the model may have been cast or moved since.
+            moved = parameters["weight"].data_ptr() != address or (bias is not None and bias.dtype != dtype)
+            if moved or input.dtype != dtype or input.shape[-1] != features or not input.is_cpu:
+                return nn.functional.linear(input, module.weight, module.bias)
             rows = input.numel() // features
             return by_rows[bisect_left(routes.RACED_ROWS, rows, hi=last)](input, weight, bias)
 

@@ -35,23 +35,24 @@ class Prepacked:
     """oneDNN on a second copy of the weights, laid out for it."""
 
     def __init__(self) -> None:
-        self._copies = WeakIdKeyDictionary()  # weight -> (sample of it, packed copy)
+        self._copies = WeakIdKeyDictionary()  # weight -> (stamp, packed copy)
 
     def __call__(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if weight not in self._copies:
             packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
-            self._copies[weight] = (self._sample(weight).clone(), packed)
+            self._copies[weight] = (self._stamp(weight), packed)
         return torch.ops.mkldnn._linear_pointwise(inputs, self._copies[weight][1], bias, "none", [], "")
 
     def drop_stale(self) -> None:
-        """Writes through `.data`, as when an adapter is merged, show only in the values."""
-        for weight, (sample, _) in list(self._copies.items()):
-            if sample.dtype != weight.dtype or not torch.equal(sample, self._sample(weight)):
+        for weight, (stamp, _) in list(self._copies.items()):
+            if stamp != self._stamp(weight):
                 del self._copies[weight]
 
     @staticmethod
-    def _sample(weight: Tensor) -> Tensor:
-        return weight.detach().flatten()[:: weight.numel() // 251 | 1]
+    def _stamp(weight: Tensor) -> tuple[int, int, list[float]]:
+        """Writes through `.data`, as when an adapter is merged, show only in the values."""
+        sample = weight.detach().flatten()[:: weight.numel() // 251 | 1].tolist()
+        return weight.data_ptr(), 0 if weight.is_inference() else weight._version, sample
 
 
 def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str, Route]:
