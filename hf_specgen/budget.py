@@ -84,7 +84,7 @@ class Experience:
     corrections: dict[int, Correction] = field(default_factory=dict)  # by rows
     speedup: float = 1.0  # recent tokens per plain pass's worth of time
     trend: float = 0.25  # recent gain per round of drafting; it starts hopeful
-    credit: float = 0.0
+    credit: float = 1.0
 
 
 class Budget:
@@ -115,7 +115,7 @@ class MeasuredBudget(Budget):
     """
 
     PROBING = 0.02
-    MOST_CREDIT = 2.0
+    MOST_CREDIT = 4.0
     MOST_DEBT = 8.0
 
     def __init__(self, cost: PassCost, experience: Experience) -> None:

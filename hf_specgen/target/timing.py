@@ -1,5 +1,6 @@
 """Measures what a pass costs, on made-up tokens."""
 
+from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
 
@@ -12,27 +13,39 @@ from .session import Session
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 HOPELESS = 2.5  # times a pass of one token: larger sizes are extrapolated
-LEAST_SWEEPS, MOST_SWEEPS, ENOUGH_SECONDS = 3, 7, 4.0
+LEAST_SWEEPS, MOST_SWEEPS, ENOUGH_SECONDS = 3, 9, 12.0
+CLOSE_CALLS = 6  # the smallest sizes differ least, so they are timed in every sweep
 ATTENTION_PENALTY = 3.0  # a multiplication in attention costs about this many in a linear layer
 
 
 def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
     """`session` is prefilled. `tokens` differ, as a mixture of experts pays for each expert in use."""
     _time(session, tokens[:2])  # compiles kernels and pages weights in
-    best = {size: float("inf") for size in SIZES if size <= max(session.room, 2)}
+    sizes = [size for size in SIZES if size <= max(session.room, 2)]
+    sweeps: list[dict[int, float]] = []
     start = perf_counter()
-    for sweep in range(MOST_SWEEPS):  # interleaved, so that a slow moment does not bend the curve
-        if sweep >= LEAST_SWEEPS and perf_counter() - start > ENOUGH_SECONDS:
-            break
-        for size in best:
-            best[size] = min(best[size], _time(session, tokens[:size]))
-            if size >= 4 and best[size] > HOPELESS * best[1]:
+    while len(sweeps) < LEAST_SWEEPS or (len(sweeps) < MOST_SWEEPS and perf_counter() - start < ENOUGH_SECONDS):
+        sweep: dict[int, float] = {}
+        for size in sizes if len(sweeps) < LEAST_SWEEPS else sizes[:CLOSE_CALLS]:
+            sweep[size] = _time(session, tokens[:size])
+            if not sweeps and size >= 4 and sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2):
+                sizes = list(sweep)
                 break
-    sizes = [size for size, seconds in best.items() if seconds < float("inf")]
-    seconds = [min(best[larger] for larger in sizes[index:]) for index in range(len(sizes))]
+        sweeps.append(sweep)
+    # Each timing is taken relative to its own sweep, so that a slow spell does not bend the curve.
+    levels = [geometric_mean(list(sweep.values())[:CLOSE_CALLS]) for sweep in sweeps]
+    relative = [
+        [sweep[size] / level for sweep, level in zip(sweeps, levels, strict=True) if size in sweep] for size in sizes
+    ]
+    seconds = _rising([median(samples) * median(levels) for samples in relative])
     per_token = (seconds[-1] - seconds[0]) / (sizes[-1] - 1)
     read, multiplied = _attention_shares(session.model)
     return PassCost(sizes, seconds, read * seconds[0], multiplied * per_token * ATTENTION_PENALTY)
+
+
+def _rising(values: list[float]) -> list[float]:
+    """More tokens never cost less, so a dip is noise: meet it halfway."""
+    return [(max(values[: index + 1]) + min(values[index:])) / 2 for index in range(len(values))]
 
 
 def _attention_shares(model: Any) -> tuple[float, float]:

@@ -101,5 +101,5 @@ class RetrievalState(DraftState):
         evidence["frequent"] = memory.frequent.prediction
         if node == 0:
             evidence.update(self._hints)
-        prior = min(0.5 + 0.1 * max(len(continued), len(predicted)) + 0.04 * len(predicted), 1.0)
+        prior = min(0.65 + 0.1 * max(len(continued), len(predicted)) + 0.04 * len(predicted), 1.0)
         return (len(predicted), len(continued)), evidence, prior
