@@ -55,7 +55,7 @@ class Loop:
         if self.call.returns("hidden_states"):
             self.hidden_states.append(scores.hidden_states)
         verdicts = self._verify(trees, scores)
-        if self.budget.nodes > 1:  # only now, so that the first token is not kept waiting
+        if self.budget.nodes > 1:
             for row, prompt in enumerate(prompts):
                 self.states[row] = self.drafter.begin(Request(prompt, self.call.encoder_inputs(row)))
         self._observe(trees, verdicts, scores)

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import tokenizers
+import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +17,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+torch.set_num_threads(1)  # two workers share the machine, and tiny models gain nothing from threads
 
 
 @pytest.fixture(scope="session", autouse=True)

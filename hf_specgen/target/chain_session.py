@@ -65,7 +65,7 @@ class ChainSession(Session):
             self._cache.activate_past_recording(recurrent_states_to_keep=0)
         return Scores.of(outputs, wanted)
 
-    def keep(self, paths: Sequence[Sequence[int]]) -> None:
+    def _keep(self, paths: Sequence[Sequence[int]]) -> None:
         if self._scored is None:
             return
         kept = len(paths[0])
@@ -75,7 +75,7 @@ class ChainSession(Session):
         self.context += kept
 
     def close(self, sequences: Tensor | None) -> Any:
-        self.keep([[]])  # after an exception, drafts may still be in the cache
+        self._keep([[]])  # after an exception, drafts may still be in the cache
         if self._cache is not None:
             for layer in decoder_cache(self._cache).layers:
                 if hasattr(layer, "record_past"):

@@ -51,6 +51,7 @@ class Session(ABC):
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
         self._running, self.watch = running, watch
+        self._prefill_outputs: Any = None
         self._limit = position_limit(call.model)
 
     @property
@@ -61,9 +62,16 @@ class Session(ABC):
 
     def prefill(self) -> Scores:
         with self._running():
-            outputs = stock.prefill(self.call.on(self.model))
-        self._start(outputs)
-        return Scores.of(outputs, 1)
+            self._prefill_outputs = stock.prefill(self.call.on(self.model))
+        return Scores.of(self._prefill_outputs, 1)
+
+    def keep(self, paths: Sequence[Sequence[int]]) -> None:
+        """Keep these scored nodes in the cache, and forget the others."""
+        outputs, self._prefill_outputs = self._prefill_outputs, None
+        if outputs is None:
+            self._keep(paths)
+        else:  # only now, so that the first token is not kept waiting
+            self._start(outputs)
 
     @abstractmethod
     def _start(self, outputs: Any) -> None:
@@ -74,8 +82,7 @@ class Session(ABC):
         """Run the nodes from `start` on, one tree per row. Earlier nodes were scored since the last `keep`."""
 
     @abstractmethod
-    def keep(self, paths: Sequence[Sequence[int]]) -> None:
-        """Keep these scored nodes in the cache, and forget the others."""
+    def _keep(self, paths: Sequence[Sequence[int]]) -> None: ...
 
     def select(self, rows: Sequence[int]) -> None:
         """Go on with only these rows of the batch."""

@@ -71,6 +71,7 @@ class Target:
             tokens = sample_tokens(self.model, max(SIZES))
             session = self._session(kind, self._own_call(tokens[:2], call))
             session.prefill()
+            session.keep([[0]])
             return asdict(measure_pass_cost(session, tokens))
 
         def recall() -> PassCost:
@@ -83,6 +84,7 @@ class Target:
         """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
         session = self.open(stock.prepare_own_call(self.model, tokens, encoder_inputs))
         session.prefill()
+        session.keep([[0]])
         return session
 
     def warm_up(self, timed: bool) -> str | None:

@@ -101,7 +101,7 @@ class TreeSession(Session):
         dtype = self.model.dtype
         return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 
-    def keep(self, paths: Sequence[Sequence[int]]) -> None:
+    def _keep(self, paths: Sequence[Sequence[int]]) -> None:
         cursor = self.cursor
         if not cursor.pending:
             return
