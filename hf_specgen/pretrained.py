@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 
@@ -16,11 +17,11 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_down
 
 
 def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_map: Any = None, **hub: Any) -> Any:
-    hub.setdefault("trust_remote_code", False)
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
     ):
         raise ValueError(f"`dtype` must be 'auto' or a type such as 'bfloat16', not {dtype!r}.")
+    hub = _hub_arguments(source, hub)
     with _explained(source, "config.json") as name:
         config = transformers.AutoConfig.from_pretrained(name, **hub)
     kind: Any = transformers.AutoModelForCausalLM
@@ -37,12 +38,26 @@ def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_ma
 
 
 def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
-    hub.setdefault("trust_remote_code", False)
+    hub = _hub_arguments(source, hub)
     with _explained(source, "tokenizer") as name:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     if not tokenizer.encode("a", add_special_tokens=False):  # built from the model's type alone
         raise OSError(f"{name!r} has no tokenizer files: save the tokenizer beside the model.")
     return tokenizer
+
+
+def _hub_arguments(source: str | os.PathLike[str], hub: dict[str, Any]) -> dict[str, Any]:
+    """If the Hub cannot be reached, only the download cache is read: its client would retry for half a minute."""
+    hub = {"trust_remote_code": False, **hub}
+    is_remote = isinstance(source, str) and not os.path.exists(source) and _is_repo_id(source)
+    if is_remote and not hub.get("local_files_only"):
+        try:
+            get_hf_file_metadata(hf_hub_url(str(source), "config.json"), token=False)
+        except HfHubHTTPError:  # a refusal is an answer
+            pass
+        except Exception:  # the kinds of error belong to whichever HTTP library the client uses
+            hub["local_files_only"] = True
+    return hub
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 import re
+import socket
+import time
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from huggingface_hub import constants
 
 from hf_specgen import load_drafter
 
@@ -39,6 +42,17 @@ def assert_one_sentence(error):
 def test_bad_arguments_get_one_clear_sentence(llama, arguments, kind, words):
     with pytest.raises(kind, match=words) as error:
         load_drafter(llama, **arguments)
+    assert_one_sentence(error)
+
+
+def test_an_unreachable_hub_is_asked_only_once(llama, monkeypatch):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/{revision}/{filename}")
+        monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited to try again"))
+        with pytest.raises(OSError, match="your connection") as error:
+            load_drafter(llama, "owner/model")
     assert_one_sentence(error)
 
 
