@@ -144,9 +144,10 @@ class MeasuredBudget(Budget):
             return None
         # Rows share one width, so a row's node may ride on the better chances of other rows.
         slack = 1.0 if rows == 1 else 0.5
-        least = _least_slopes(self._costs[:nodes]) * (slack * learned.speedup / self._costs[0])
+        prices = self._costs * (learned.speedup / self._costs[0])
+        least = _least_slopes(prices[:nodes]) * slack
         rate = learned.speedup * rows / self._plain_seconds()
-        return Allowance(least.tolist(), depth, branches, rate)
+        return Allowance(least.tolist(), depth, branches, rate, prices.tolist())
 
     def width(self, cohorts: Cohorts) -> int:
         most = max(len(tree) for trees in cohorts for tree in trees)

@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput
 from .drafters.base import Drafter
 from .loop import Loop
 from .stats import Speculation
-from .target import Target, Unsupported, stock
+from .target import Target, Unsupported, layer_count, stock
 from .verifiers import resolve_verifier
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -57,11 +57,11 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
     def decode(call: stock.Call) -> Any:
         target = Target(model, drafter.settings.kernels, drafter.settings.prepack)
         try:
-            session = target.open(call)
+            session = target.open(call, drafter.exit_layer)
         except Unsupported as obstacle:
             note_fallback(str(obstacle))
             output = stock.decode_plainly(call)
-            _count_plain_steps(stats, output, call.input_ids.shape[1])
+            _count_plain_steps(stats, model, output, call.input_ids.shape[1])
             return output
         stats.lossless = verifier.lossless
         budget = drafter.new_budget(lambda: target.pass_cost(call))
@@ -73,7 +73,7 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
     if reason := stock.other_decoding_method(model, arguments):
         note_fallback(reason)
         output = GenerationMixin.generate(model, **arguments)
-        _count_plain_steps(stats, output, stock.prompt_length(model, arguments))
+        _count_plain_steps(stats, model, output, stock.prompt_length(model, arguments))
     else:
         output = stock.generate_through(decode, model, arguments)
     drafter.count(stats)
@@ -82,8 +82,9 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
     return output
 
 
-def _count_plain_steps(stats: Speculation, output: Any, prompt_length: int) -> None:
+def _count_plain_steps(stats: Speculation, model: Any, output: Any, prompt_length: int) -> None:
     sequences = getattr(output, "sequences", output)
     if isinstance(sequences, Tensor) and sequences.ndim == 2:
         stats.passes = sequences.shape[1] - prompt_length
         stats.tokens = stats.passes * len(sequences)
+        stats.layer_passes = stats.passes * layer_count(model)

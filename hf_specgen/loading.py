@@ -1,6 +1,7 @@
 """`load_drafter`, the one way in."""
 
 import difflib
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import fields
@@ -9,14 +10,25 @@ from typing import Any
 from transformers import GenerationMixin
 
 from .drafters.base import Drafter, Settings
+from .drafters.echo import EchoDrafter
 from .drafters.model import ModelDrafter
 from .drafters.retrieval import RetrievalDrafter
 from .drafters.vocabulary import SharedVocabulary, TranslatedVocabulary
-from .pretrained import HUB_OPTIONS, load_model, load_tokenizer
+from .pretrained import HUB_OPTIONS, file_fetcher, load_model, load_tokenizer
+from .saving import Contents, read_drafter
 from .target import Target, text_config
 
+logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
 _TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
+_METHODS = {
+    "retrieval": (RetrievalDrafter, ("capacity",)),
+    "echo": (EchoDrafter, ("capacity", "exit_layer", "rule", "buffer", "width")),
+}
+
+
+class UnknownOptionError(TypeError):
+    pass
 
 
 def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, **options: Any) -> Drafter[Any]:
@@ -26,37 +38,41 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
 
     Args:
         model: The model to speed up. It is not changed.
-        source: `None` or `"retrieval"` for the default drafter, which needs no download; or a small
-            language model that drafts, either loaded or as a folder or Hub id.
+        source: `None` or `"retrieval"` for the default drafter, which needs no download; `"echo"`; a
+            small language model that drafts; or a folder or Hub id that holds one or a trained drafter.
         budget: The most tokens in one pass of `model`, from 1 to 256. `None` chooses each round from
             measured cost, and `1` is plain decoding on our kernels.
-        **options: `shape`, `kernels`, `prepack` and `remember`; `capacity` for retrieval; `tokenizer`
-            and `assistant_tokenizer` for a draft model; and the usual Hub arguments. See docs/api.md.
+        **options: `shape`, `kernels`, `prepack` and `remember`; `capacity` for retrieval and echo;
+            `exit_layer`, `rule`, `buffer` and `width` for echo; `tokenizer` and `assistant_tokenizer`
+            for a draft model; and the usual Hub arguments. See docs/api.md.
     """
-    target = _generating_model(model)
+    target = generating_model(model)
     if target is None:
         raise TypeError(f"`model` must be able to generate, as one from `AutoModelForCausalLM` is, not {_show(model)}.")
     settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})
 
     drafter: Drafter[Any]
-    if source is None or (isinstance(source, str) and source == "retrieval"):
-        _check_options(options, ["capacity"], "the retrieval drafter")
-        drafter = RetrievalDrafter(target, settings, **options)
+    if source is None or (isinstance(source, str) and source in _METHODS):
+        drafter = _method_drafter(target, settings, source or "retrieval", None, options)
     elif isinstance(source, str | os.PathLike):
-        _check_options(options, [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map"], "a saved draft model")
-        drafter = _saved_model_drafter(target, settings, source, options)
-    elif (draft_model := _generating_model(source)) is not None:
+        drafter = _saved_drafter(target, settings, source, options)
+    elif (draft_model := generating_model(source)) is not None:
         _check_options(options, _TOKENIZER_OPTIONS, "a loaded draft model")
         drafter = _model_drafter(target, settings, draft_model, **options)
     else:
         raise TypeError(
-            f"`source` must be 'retrieval', a loaded language model, a folder or a Hub id, not {_show(source)}."
+            f"`source` must be 'retrieval', 'echo', a loaded language model, a folder or a Hub id, not {_show(source)}."
         )
-    Target(target, settings.kernels, settings.prepack).warm_up(timed=budget is None)
+    prepared = Target(target, settings.kernels, settings.prepack)
+    prepared.warm_up(timed=budget is None)
+    if drafter.exit_layer is not None and not prepared.can_split(drafter.exit_layer):
+        logger.warning(
+            "The layers of this %s cannot run apart, so ECHO drafts as retrieval does.", type(target).__name__
+        )
     return drafter
 
 
-def _generating_model(model: Any) -> Any:
+def generating_model(model: Any) -> Any:
     """The model whose `generate` will run, inside any PEFT or `torch.compile` wrapper."""
     model = getattr(model, "_orig_mod", model)
     if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
@@ -75,14 +91,31 @@ def _show(value: Any) -> str:
 def _check_options(options: dict[str, Any], own: Iterable[str], drafter: str) -> None:
     known = [*_COMMON_OPTIONS, *own]
     if unknown := [name for name in options if name not in known]:
-        raise TypeError(f"Unknown option {unknown[0]!r} for {drafter}, which takes {', '.join(known)}.")
+        raise UnknownOptionError(f"Unknown option {unknown[0]!r} for {drafter}, which takes {', '.join(known)}.")
 
 
-def _saved_model_drafter(model: Any, settings: Settings, source: Any, options: dict[str, Any]) -> ModelDrafter:
+def _method_drafter(
+    model: Any, settings: Settings, method: str, saved: Contents | None, options: dict[str, Any]
+) -> Drafter[Any]:
+    kind, names = _METHODS[method]
+    options = {**(saved.options if saved else {}), **options}
+    _check_options(options, names, f"the {method} drafter")
+    return kind(model, settings, saved, **options)
+
+
+def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[str, Any]) -> Drafter[Any]:
     is_bare_word = isinstance(source, str) and "/" not in source and not os.path.exists(source)
-    unknown = f"Unknown source {source!r}: use 'retrieval', a loaded model, an existing folder or a reachable Hub id."
-    if is_bare_word and difflib.get_close_matches(source.lower(), ["retrieval"], cutoff=0.75):
+    unknown = (
+        f"Unknown source {source!r}: use 'retrieval', 'echo', a loaded model, an existing folder or a reachable Hub id."
+    )
+    if is_bare_word and difflib.get_close_matches(source.lower(), list(_METHODS), cutoff=0.75):
         raise ValueError(unknown)
+    hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
+    if (saved := read_drafter(os.fspath(source), file_fetcher(source, **hub), model)) is not None:
+        own = {name: value for name, value in options.items() if name not in hub}
+        return _method_drafter(model, settings, saved.method, saved, own)
+
+    _check_options(options, [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map"], "a saved draft model")
     tokenizers = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
     try:
         draft_model = load_model(source, **{"dtype": model.dtype, **options})
@@ -90,9 +123,12 @@ def _saved_model_drafter(model: Any, settings: Settings, source: Any, options: d
         if is_bare_word:
             raise ValueError(unknown) from error
         raise
+    if hasattr(draft_model.config, "echo_exit_layer"):
+        logger.warning(
+            "%s will draft as a second model. For ECHO, generate with it, and use the source 'echo'.", source
+        )
     if options.get("device_map") is None:
         draft_model.to(model.device)
-    hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
     return _model_drafter(model, settings, draft_model, hub=hub, **tokenizers)
 
 

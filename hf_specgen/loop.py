@@ -7,7 +7,7 @@ from typing import Any
 
 from .budget import Budget
 from .cohorts import Cohort, form_cohorts, join_sequences
-from .drafters.base import Drafter, DraftState, Outcome, Request
+from .drafters.base import Drafter, DraftState, Outcome, Request, Turn
 from .machine import wait_for
 from .stats import Round, Speculation
 from .target.session import Scores, Session
@@ -26,7 +26,6 @@ class Loop:
         self.budget, self.verifier, self.stats = budget, verifier, stats
         self.cohorts: list[Cohort] = []
         self.active: list[Cohort] = []
-        self.vocabulary_size = 0
         self.states: dict[int, DraftState] = {}  # of the rows that are still drafted for
         self.roots: dict[int, int] = {}
         self.hidden_states: list[Any] = []
@@ -40,6 +39,7 @@ class Loop:
             sequences = join_sequences(self.cohorts, self.call.padding_token)
         finally:
             cache = self.session.close(sequences if self.call.cache_escapes else None)
+        self.stats.layer_passes = self.session.layer_passes
         if self.call.streamer is not None:
             self.call.streamer.end()
         whole = self.cohorts[0]  # scores and logits are only collected when there is just one
@@ -47,7 +47,6 @@ class Loop:
 
     def _first_round(self) -> None:
         scores = self.session.prefill()
-        self.vocabulary_size = scores.logits.shape[-1]
         self.cohorts = form_cohorts(self.call, self.session.rows_can_part and not self.session.watch.saw_change)
         self.active = list(self.cohorts)
         prompts = self.call.prompts()
@@ -92,12 +91,16 @@ class Loop:
         self.budget.settle(width, gained, caught_up - start, proposed - caught_up, scored - proposed)
 
     def _propose(self, allowance: Allowance) -> dict[int, Tree]:
-        trees = {}
+        allowances = {}
         for cohort in self.active:
             own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
-            for row in cohort.rows:
-                tree = self.states[row].propose(own) if row in self.states else self._padding(row, own.chain_length)
-                trees[row] = tree.within(self.vocabulary_size)  # prompts can hold placeholders that cannot be embedded
+            allowances.update(dict.fromkeys(cohort.rows, own))
+        roots = {row: self.roots[row] for row in allowances}
+        drafts = self.drafter.propose(Turn(self.session, roots, self.states, allowances))
+        trees = {}
+        for row, own in allowances.items():
+            tree = drafts[row] if row in drafts else self._padding(row, own.chain_length)
+            trees[row] = tree.within(self.session.vocabulary_size)  # prompts can hold tokens that cannot be embedded
         width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
         return {row: tree.first(width) for row, tree in trees.items()}
 

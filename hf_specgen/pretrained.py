@@ -1,14 +1,14 @@
 """Loading from a folder or the Hub, with errors of one sentence."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
@@ -44,6 +44,24 @@ def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
     if not tokenizer.encode("a", add_special_tokens=False):  # built from the model's type alone
         raise OSError(f"{name!r} has no tokenizer files: save the tokenizer beside the model.")
     return tokenizer
+
+
+def file_fetcher(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], bytes | None]:
+    """Reads files of a folder or Hub repository. It gives None for any that cannot be had, whatever the cause."""
+    folder = Path(source).expanduser()
+    is_remote = isinstance(source, str) and not folder.exists() and _is_repo_id(source)
+    hub = _hub_arguments(source, hub)
+    del hub["trust_remote_code"]
+
+    def fetch(name: str) -> bytes | None:
+        try:
+            if is_remote:
+                return Path(hf_hub_download(str(source), name, **hub)).read_bytes()
+            return (folder / (hub.get("subfolder") or "") / name).read_bytes()
+        except (OSError, ValueError):
+            return None
+
+    return fetch
 
 
 def _hub_arguments(source: str | os.PathLike[str], hub: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class Totals:
     passes: int = 0  # through the target's last layer, the prefill included
     drafted: int = 0
     accepted: int = 0
+    layer_passes: int = 0  # calls of one of the target's decoder layers
 
     @property
     def tokens_per_pass(self) -> float:
@@ -30,6 +31,7 @@ class Totals:
         self.passes += other.passes
         self.drafted += other.drafted
         self.accepted += other.accepted
+        self.layer_passes += other.layer_passes
 
 
 @dataclass

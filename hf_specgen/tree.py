@@ -64,6 +64,22 @@ class Tree:
         order = sorted(range(1, len(self)), key=lambda node: -self.chances[node])
         return self._rebuilt(order[: count - 1])
 
+    def leading_to(self, nodes: Iterable[int]) -> "Tree":
+        """Only these nodes and their ancestors."""
+        kept: set[int] = set()
+        for node in nodes:
+            while node > 0 and node not in kept:
+                kept.add(node)
+                node = self.parents[node]
+        return self._rebuilt(sorted(kept))
+
+    def texts_after(self, before: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """For each node, `before`, which ends with the root, and then the path to the node."""
+        texts = [before]
+        for parent, token in zip(self.parents[1:], self.tokens[1:], strict=True):
+            texts.append((*texts[parent], token))
+        return texts
+
     def within(self, vocabulary_size: int) -> "Tree":
         """Without the branches that start with a token outside the vocabulary."""
         nodes = [node for node in range(1, len(self)) if 0 <= self.tokens[node] < vocabulary_size]
@@ -85,6 +101,7 @@ class Allowance:
     depth: int
     branches: bool = True
     tokens_per_second: float = 0.0  # the price of a drafter's own time; 0 when the budget is pinned
+    prices: Sequence[float] = ()  # the tokens that a row forgoes for a pass of 1, 2, ... nodes; empty when pinned
     end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
 
     @classmethod

@@ -57,7 +57,7 @@ def test_generate_streams_the_plain_answer_and_then_its_speed(folder, llama, tok
 
 
 def test_bench_runs_every_method_and_keeps_its_format(bench, folder, tmp_path, capsys):
-    assert main([*bench, "--draft-model", str(folder), "--budget", "4"]) == 0
+    assert main([*bench, "--draft-model", str(folder), "--exit-layer", "2", "--budget", "4"]) == 0
     report, saved = json.loads((tmp_path / "out.json").read_text()), json.loads(SAVED.read_text())
     assert tuple(report["overall"]) == methods.NAMES
     assert list(report["categories"]) == ["qa", "other"]
@@ -72,6 +72,16 @@ def test_bench_runs_every_method_and_keeps_its_format(bench, folder, tmp_path, c
         lambda one: one["machine"],
     ):
         assert part(saved).keys() <= part(report).keys()
+
+
+def test_bench_adds_drafters_with_options_and_counts_layers(bench, tmp_path):
+    more = ["--drafter", "echo", "exit-layer=4", "rule=path", "--exit-layer", "1"]
+    assert main([*bench, "--methods", "early-exit", "--budget", "4", *more]) == 0
+    plain, stock, echo = json.loads((tmp_path / "out.json").read_text())["overall"].values()
+    assert (plain["layer_passes_per_token"], plain["early_agreement"]) == (4, None)
+    assert stock["tokens_per_pass"] >= 1
+    assert stock["layer_passes_per_token"] > 4 / stock["tokens_per_pass"]
+    assert (echo["early_agreement"], echo["equal"]) == (1, 3)
 
 
 def test_bench_in_batches_of_long_prompts(bench, tmp_path):
@@ -117,10 +127,15 @@ def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
         (["generate", "x" * 600], "does not fit"),
         (["bench", "--prompts", "nowhere.jsonl"], "Cannot read"),
         (["bench", "--methods", "assistant"], "--draft-model"),
+        (["bench", "--prompts", "PROMPTS", "--drafter", "echo", "rool=path"], "Unknown option"),
+        (["bench", "--drafter", "echo", "retrieval"], "repeat `--drafter`"),
+        (["generate", "--exit-layer", "2", "Hi"], "Unknown option"),
+        (["train", "echo", "--output", "unmade", "--full"], "`layerskip`"),
         (["bench", "--json", "no/where.json"], "Cannot write"),
     ],
 )
 def test_bad_input_ends_with_one_line(folder, capsys, arguments, words):
+    arguments = [str(folder / "prompts.jsonl") if word == "PROMPTS" else word for word in arguments]
     assert main([arguments[0], "--model", str(folder), *arguments[1:]]) == 2
     last = capsys.readouterr().err.strip().splitlines()[-1]
     assert last.startswith("hf-specgen: ")

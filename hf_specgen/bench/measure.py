@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..drafters.echo import EchoDrafter
 from ..machine import wait_for
+from ..target import layer_count
 from . import memory
 
 WATCHED_TOKENS = 16
@@ -21,6 +23,9 @@ class Measurement:
     seconds: float
     peak_bytes: int | None
     leaders: list[tuple[Tensor, Tensor]] = field(repr=False)  # each pass's best logits and their tokens
+    layer_passes: int = 0
+    early_agreed: int = 0
+    early_compared: int = 0
 
     @property
     def tokens(self) -> int:
@@ -42,10 +47,16 @@ class Measurement:
 
 def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logits: bool = False) -> Measurement:
     device, passes, first_token = model.device, 0, 0.0
+    depth, layer_passes = layer_count(model), 0
     leaders: list[tuple[Tensor, Tensor]] = []
+    drafter = arguments.get("assistant_model")
+    earlier = _counts(drafter)
 
     def after_pass(_model: Any, _inputs: Any, outputs: Any) -> None:
-        nonlocal passes, first_token
+        nonlocal passes, first_token, layer_passes
+        layer_passes += layer_count(model)
+        if layer_count(model) < depth:  # stock early exit drafts by lowering the number for a while
+            return
         passes += 1
         if passes == 1:
             wait_for(device)
@@ -66,9 +77,26 @@ def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logit
         _through_end(row, model.generation_config.eos_token_id)
         for row in getattr(output, "sequences", output)[:, prompt:].tolist()
     ]
+    own_layer_passes, agreed, compared = (now - then for now, then in zip(_counts(drafter), earlier, strict=True))
+    peak = memory.peak_memory(device) if has_peak else None
     return Measurement(
-        answers, passes, first_token - start, end - start, memory.peak_memory(device) if has_peak else None, leaders
+        answers,
+        passes,
+        first_token - start,
+        end - start,
+        peak,
+        leaders,
+        own_layer_passes or layer_passes,
+        agreed,
+        compared,
     )
+
+
+def _counts(drafter: Any) -> tuple[int, int, int]:
+    """What no hook on the model sees: layer passes, and early predictions that agreed and that were compared."""
+    if isinstance(drafter, EchoDrafter):
+        return drafter.stats.layer_passes, drafter.agreement.agreed, drafter.agreement.compared
+    return 0, 0, 0
 
 
 def _through_end(tokens: list[int], end: int | list[int] | None) -> list[int]:

@@ -8,10 +8,10 @@ from ..drafters.base import Drafter
 from ..loading import load_drafter
 from .memory import memory_in_use
 
-PLAIN, KERNELS = "plain", "kernels"
-NAMES = (PLAIN, "prompt-lookup", "assistant", KERNELS, "retrieval", "draft-model")
+PLAIN, EARLY_EXIT, KERNELS = "plain", "early-exit", "kernels"
+NAMES = (PLAIN, "prompt-lookup", "assistant", EARLY_EXIT, KERNELS, "retrieval", "draft-model")
 NEED_DRAFT_MODEL = ("assistant", "draft-model")
-NEED_ONE_ROW = ("prompt-lookup", "assistant")
+NEED_ONE_ROW = ("prompt-lookup", "assistant", EARLY_EXIT)
 LOOKUP_TOKENS = 10  # the value in Transformers' documentation and in Spec-Bench
 
 
@@ -29,14 +29,20 @@ def prepare_methods(
     load_draft: Callable[[], tuple[Any, Any]],
     drafter_options: dict[str, Any],
     warm_up: Callable[[dict[str, Any]], None],
+    exit_layer: int | None,
+    more_drafters: dict[str, dict[str, Any]],
 ) -> list[Method]:
-    """Load and warm up each method, noting how much memory the draft model and our library hold."""
+    """Load and warm up each method, noting how much memory the draft model and our library hold.
+
+    `more_drafters` gives the arguments of `load_drafter` for those of the `names` that are not built in.
+    """
     arguments: dict[str, dict[str, Any]] = {PLAIN: {}, "prompt-lookup": {"prompt_lookup_num_tokens": LOOKUP_TOKENS}}
+    arguments[EARLY_EXIT] = {"assistant_early_exit": exit_layer}
     for name in arguments.keys() & names:
         warm_up(arguments[name])
     bare = memory_in_use(model.device)
 
-    sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}}
+    sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, **more_drafters}
     if set(NEED_DRAFT_MODEL) & set(names):
         draft_model, draft_tokenizer = load_draft()
         sizes = {one.config.get_text_config().vocab_size for one in (model, draft_model)}
@@ -53,7 +59,7 @@ def prepare_methods(
         drafter: Drafter[Any] = load_drafter(model, **{**drafter_options, **sources[name]})
         arguments[name] = {"assistant_model": drafter}
         warm_up(arguments[name])
-        drafter.reset()  # the tables start empty
+        drafter.reset()  # the tables start as they were loaded
     library_bytes = memory_in_use(model.device) - bare - draft_bytes
 
     return [

@@ -1,12 +1,12 @@
-"""Questions in Spec-Bench's format: JSON Lines with `turns`, and optionally `category` and `question_id`."""
+"""The questions of a benchmark: the user's turns of each example, in Spec-Bench's categories."""
 
-import codecs
-import json
+import os
 import random
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+
+from ..data import read_examples
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # Spec-Bench reports these eight MT-Bench categories as one group.
@@ -20,42 +20,15 @@ class Question:
     turns: tuple[str, ...]
 
 
-def read_questions(path: Path) -> list[Question]:
-    try:
-        content = path.read_bytes()
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+def read_questions(source: str | os.PathLike[str]) -> list[Question]:
+    return [
+        Question(
+            example.identifier,
+            "conversation" if example.category in _CONVERSATION else example.category or "other",
+            example.user_turns,
         )
-    except OSError as error:
-        raise OSError(f"Cannot read the prompts in {str(path)!r} ({error.strerror}): check the path.") from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8 text: save the file as UTF-8.") from error
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")  # `splitlines` also splits inside strings
-    questions = [_parse(line, path, number) for number, line in enumerate(lines, start=1) if line.strip()]
-    if not questions:
-        raise ValueError(
-            f'{path} holds no prompts: write one per line, such as {{"turns": ["Why is the sea salty?"]}}.'
-        )
-    return questions
-
-
-def _parse(line: str, path: Path, number: int) -> Question:
-    try:
-        record: Any = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {number}, is not JSON ({error.msg}): write one whole object per line."
-        ) from error
-    fields = {name.strip().lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
-    turns = fields.get("turns")
-    turns = [turns] if isinstance(turns, str) else turns
-    if not isinstance(turns, list) or not turns or not all(isinstance(turn, str) and turn.strip() for turn in turns):
-        raise ValueError(f'{path}, line {number}, needs "turns": a list of texts that are not empty.')
-    category = str(fields.get("category") or "").strip().lower() or "other"
-    return Question(
-        str(fields.get("question_id", number)), "conversation" if category in _CONVERSATION else category, tuple(turns)
-    )
+        for example in read_examples(source)
+    ]
 
 
 def sample_questions(questions: list[Question], per_category: int, seed: int) -> list[Question]:

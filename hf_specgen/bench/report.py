@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..machine import describe_machine
-from .methods import PLAIN
+from .methods import EARLY_EXIT, PLAIN
 from .run import Record
 
 FORMAT_VERSION = 1
@@ -40,6 +40,7 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
     tokens, seconds = sum(record.tokens for record in records), sum(record.seconds for record in records)
     waiting = sum(record.first_token_seconds for record in records)
     equal = [same for record in records for same in record.equal]
+    compared = sum(record.early_compared for record in records)
     return {
         "tokens": tokens,
         "tokens_per_pass": tokens / sum(record.passes for record in records),
@@ -50,10 +51,15 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
         "equal": sum(equal),
         "outputs": len(equal),
         "largest_logit_gap": max((gap for record in records for gap in record.logit_gaps), default=None),
+        "layer_passes_per_token": sum(record.layer_passes for record in records) / tokens,
+        "early_agreement": sum(record.early_agreed for record in records) / compared if compared else None,
     }
 
 
 def report_table(report: dict[str, Any]) -> Table:
+    exits_early = any(
+        name == EARLY_EXIT or row["early_agreement"] is not None for name, row in report["overall"].items()
+    )
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column("", min_width=15, overflow="fold")
     for heading in (
@@ -65,15 +71,16 @@ def report_table(report: dict[str, Any]) -> Table:
         "peak\nMiB",
         "equal",
         "logit\ngap",
+        *(("layers\n/token", "early\nagree") if exits_early else ()),
     ):
         table.add_column(heading, justify="right", no_wrap=True)
     groups = list(report["categories"].items()) if len(report["categories"]) > 1 else []
     for category, methods in [*groups, ("overall", report["overall"])]:
-        table.add_row(Text(category if category.isprintable() else repr(category), style="bold"))
+        table.add_row(Text(_shown(category), style="bold"))
         plain_rate = methods[PLAIN]["decoding_rate"]
         for name, row in methods.items():
             table.add_row(
-                f"  {name}",
+                Text(f"  {_shown(name)}"),
                 f"{row['tokens_per_pass']:.2f}",
                 f"{row['decoding_rate']:.2f}",
                 f"{row['decoding_rate'] / plain_rate:.2f}×" if plain_rate else "-",
@@ -82,8 +89,18 @@ def report_table(report: dict[str, Any]) -> Table:
                 "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.0f}",
                 f"{row['equal']}/{row['outputs']}",
                 "-" if row["largest_logit_gap"] is None else f"{row['largest_logit_gap']:.2f}",
+                *(_early_cells(row) if exits_early else ()),
             )
     return table
+
+
+def _early_cells(row: dict[str, Any]) -> tuple[str, str]:
+    agreement = row["early_agreement"]
+    return f"{row['layer_passes_per_token']:.1f}", "-" if agreement is None else f"{agreement:.2f}"
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else repr(name)
 
 
 def describe_run(report: dict[str, Any]) -> str:

@@ -32,6 +32,9 @@ class Record:
     peak_bytes: int | None
     equal: list[bool]  # for each row, whether the answer is that of plain decoding
     logit_gaps: list[float]  # for each greedy answer that is not, how near the tie was
+    layer_passes: int = 0
+    early_agreed: int = 0
+    early_compared: int = 0
 
 
 @dataclass(frozen=True)
@@ -111,4 +114,7 @@ class Workload:
             peak_bytes=own.peak_bytes and own.peak_bytes - method.foreign_bytes,
             equal=[ours == theirs for ours, theirs in zip(own.answers, plain.answers, strict=True)],
             logit_gaps=[gap for gap in gaps if gap is not None],
+            layer_passes=own.layer_passes,
+            early_agreed=own.early_agreed,
+            early_compared=own.early_compared,
         )

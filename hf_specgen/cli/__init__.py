@@ -6,14 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, generate
+from ..loading import UnknownOptionError
+from . import bench, generate, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-specgen", description="Faster generation for Hugging Face models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, bench):
+    for command in (generate, bench, train):
         summary = command.__doc__
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         command.add_arguments(subparser)
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, UnknownOptionError) as error:
         print(f"hf-specgen: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -14,7 +14,8 @@ from ..bench.report import build_report, describe_run, report_table
 from ..bench.run import Record, Workload
 from ..files import write_atomically
 from ..machine import device_name
-from .options import add_shared_arguments, count, drafter_options, load, seed
+from ..target import layer_count
+from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, seed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,22 +29,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"of {', '.join(methods.NAMES)}; plain always runs",
     )
-    add("--prompts", type=Path, metavar="FILE", help="in Spec-Bench's format (default: 24 of our own)")
+    add(
+        "--drafter",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("SOURCE", "OPTION=VALUE"),
+        help="adds a drafter, such as `echo rule=path` or a folder; it can be repeated",
+    )
+    add("--exit-layer", type=count, metavar="N", help="adds Transformers' own early exit, after N layers")
+    add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 24 of our own)")
     add("--per-category", type=count, default=1, metavar="N", help="questions drawn from each (default: 1)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
-    add("--forget", action="store_true", help="empty the drafters' tables before every call")
+    add("--forget", action="store_true", help="reset the drafters' tables before every call")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--overwrite", action="store_true", help="replace that file if it exists")
 
 
 def run(options: argparse.Namespace) -> int:
-    names = _chosen_methods(options)
+    more_drafters = {" ".join(words): drafter_arguments(words) for words in options.drafter}
+    names = list(dict.fromkeys([*_chosen_methods(options), *more_drafters]))
     settings = drafter_options(options) | {"remember": not options.forget}
     _check_output(options)
     questions = sample_questions(read_questions(options.prompts or BUILT_IN), options.per_category, options.seed)
     model, tokenizer = load(options.model, options.dtype, options.device)
+    if options.exit_layer and options.exit_layer >= layer_count(model):
+        raise ValueError(f"`--exit-layer` must be below the model's {layer_count(model)} layers.")
     workload = Workload(
         model,
         tokenizer,
@@ -61,12 +74,14 @@ def run(options: argparse.Namespace) -> int:
         lambda: load(options.draft_model, model.dtype, options.device),
         settings,
         workload.warm_up,
+        options.exit_layer,
+        more_drafters,
     )
 
     described = {name: value for name, value in vars(options).items() if name not in ("run", "json", "overwrite")}
     described.update(
         methods=names,
-        prompts=options.prompts and options.prompts.name,
+        prompts=options.prompts and Path(options.prompts).name,
         dtype=str(model.dtype).removeprefix("torch."),
         device=device_name(model.device),
     )
@@ -91,6 +106,8 @@ def _chosen_methods(options: argparse.Namespace) -> list[str]:
     obstacles = {}
     if options.draft_model is None:
         obstacles.update(dict.fromkeys(methods.NEED_DRAFT_MODEL, "it needs `--draft-model`"))
+    if options.exit_layer is None:
+        obstacles[methods.EARLY_EXIT] = "it needs `--exit-layer`"
     if options.batch_size > 1:
         obstacles.update(dict.fromkeys(methods.NEED_ONE_ROW, "it needs `--batch-size 1`"))
     for name, obstacle in obstacles.items():

@@ -9,7 +9,7 @@ from transformers import TextStreamer
 from ..bench.measure import measure
 from ..chat import encode, generate_arguments
 from ..loading import load_drafter
-from .options import add_shared_arguments, drafter_options, load, seed
+from .options import add_shared_arguments, count, drafter_options, load, seed
 
 # A terminal would obey these instead of showing them.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -23,7 +23,8 @@ class _Printer(TextStreamer):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt")
     add_shared_arguments(parser, max_new_tokens=256)
-    parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), or a draft model's id or folder")
+    parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), echo, or a folder or Hub id")
+    parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
     parser.add_argument("--seed", type=seed, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.prompt.strip():
         raise ValueError("The prompt is empty: put some text after the options.")
-    settings = drafter_options(options)
+    settings = drafter_options(options) | ({"exit_layer": options.exit_layer} if options.exit_layer else {})
     model, tokenizer = load(options.model, options.dtype, options.device)
     prompt = encode(tokenizer, [options.prompt], options.raw)
     arguments: dict[str, Any] = generate_arguments(

@@ -1,6 +1,7 @@
 """Options that the commands share."""
 
 import argparse
+import json
 import math
 from typing import Any
 
@@ -45,6 +46,23 @@ def drafter_options(options: argparse.Namespace) -> dict[str, Any]:
     chosen = {name: getattr(options, name) for name in ("budget", "shape", "kernels", "prepack")}
     Settings(**chosen)  # refuse before a model is downloaded
     return chosen
+
+
+def drafter_arguments(words: list[str]) -> dict[str, Any]:
+    """A source and then `option=value` pairs, as arguments of `load_drafter`."""
+    arguments: dict[str, Any] = {"source": words[0]}
+    for word in words[1:]:
+        name, found, value = word.partition("=")
+        if not found:
+            raise ValueError(
+                f"Options of a drafter look like `rule=path`, not {word!r}: repeat `--drafter` for another."
+            )
+        try:
+            parsed = json.loads({"none": "null"}.get(value.lower(), value.lower()))
+        except ValueError:
+            parsed = value
+        arguments[name.replace("-", "_")] = parsed
+    return arguments
 
 
 def load(source: str, dtype: Any, device: str | None) -> tuple[Any, Any]:

@@ -1,8 +1,9 @@
 """What every drafter is: shared weights and memory, and one state for each request."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Generic, TypeVar
@@ -13,8 +14,9 @@ from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from ..budget import Budget, Experience, MeasuredBudget, PassCost
+from ..saving import Contents, TargetIdentity, push_drafter, save_drafter
 from ..stats import Totals
-from ..target import text_config
+from ..target.session import Session
 from ..tree import MAX_NODES, Allowance, Tree
 
 Memory = TypeVar("Memory")
@@ -101,14 +103,26 @@ class DraftState(CandidateGenerator, ABC):
         self.observe(Outcome(self._chain, list(range(count)), input_ids[0, -count:].tolist(), scores[0]))
 
 
+@dataclass(frozen=True)
+class Turn:
+    """One round's drafting for the whole batch. Each mapping is keyed by row."""
+
+    session: Session
+    roots: Mapping[int, int]  # the newest token of every running row
+    states: Mapping[int, DraftState]  # of the rows that want drafts
+    allowances: Mapping[int, Allowance]
+
+
 class Drafter(ABC, Generic[Memory]):
     """Pass it to `generate` as `assistant_model`. Made by `load_drafter`."""
+
+    exit_layer: int | None = None  # how many of the target's layers it wants to run ahead of the others
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
         # `pipeline` reads an assistant's `config`, and Whisper writes to its `generation_config`.
         self.config, self.generation_config = model.config, GenerationConfig()
-        self._made_for = _describe(model)
+        self.made_for = TargetIdentity.of(model)
         self._warned: set[str] = set()
         self.reset()
 
@@ -118,6 +132,33 @@ class Drafter(ABC, Generic[Memory]):
 
     @abstractmethod
     def begin(self, request: Request) -> DraftState: ...
+
+    def propose(self, turn: Turn) -> dict[int, Tree]:
+        return {row: state.propose(turn.allowances[row]) for row, state in turn.states.items()}
+
+    def contents(self) -> Contents:
+        raise ValueError(
+            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
+        )
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Save what the drafter knows now, which includes fragments of the texts that it has seen."""
+        save_drafter(self.contents(), self.made_for, save_directory, overwrite)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        commit_message: str = "Upload drafter",
+        overwrite: bool = False,
+    ) -> str:
+        """Upload the files of `save_pretrained` in one commit, and return its address."""
+        return push_drafter(
+            self.contents(), self.made_for, repo_id, private, token, revision, commit_message, overwrite
+        )
 
     def reset(self) -> None:
         """Forget all that was learned in calls, and zero `stats`."""
@@ -139,9 +180,9 @@ class Drafter(ABC, Generic[Memory]):
         return MeasuredBudget(pass_cost(), self._experience if self.settings.remember else Experience())
 
     def check_target(self, model: Any) -> None:
-        if _describe(model) != self._made_for:
+        if (shape := TargetIdentity.shape_of(model)) != self.made_for.shape:
             raise ValueError(
-                f"This drafter was made for {self._made_for}, not for {_describe(model)}: "
+                f"This drafter was made for {self.made_for.shape}, not for {shape}: "
                 "call `hf_specgen.load_drafter` with this model."
             )
 
@@ -155,11 +196,4 @@ class Drafter(ABC, Generic[Memory]):
         return is_new
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(for {self._made_for}, {self.settings})"
-
-
-def _describe(model: Any) -> str:
-    config = text_config(model)
-    sizes = {"layers": "num_hidden_layers", "width": "hidden_size", "vocabulary": "vocab_size"}
-    details = ", ".join(f"{label} {getattr(config, name, '?')}" for label, name in sizes.items())
-    return f"a {model.config.model_type} model ({details})"
+        return f"{type(self).__name__}(for {self.made_for.shape}, {self.settings})"

@@ -1,7 +1,8 @@
 """The only code that knows the insides of models, caches and `generate`."""
 
 from .capabilities import Unsupported, position_limit
+from .layers import layer_count
 from .stock import text_config
 from .target import Target
 
-__all__ = ["Target", "Unsupported", "position_limit", "text_config"]
+__all__ = ["Target", "Unsupported", "layer_count", "position_limit", "text_config"]

@@ -57,6 +57,7 @@ class ChainSession(Session):
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=width - start, **kwargs)
         if "logits_to_keep" in kwargs:  # set last, because some models' preparation overwrites it
             inputs["logits_to_keep"] = wanted
+        self.layer_passes += self.depth
         with self._running():
             outputs = self.model(**inputs, return_dict=True)
         self._scored = tokens

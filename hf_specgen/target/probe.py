@@ -14,6 +14,7 @@ from torch import Tensor
 from ..tree import Tree
 from . import stock
 from .session import Session
+from .split_session import SplitSession
 from .tree_session import TreeSession
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,9 @@ class Probe:
                 node = tree.add(node, token)
         else:
             tree = Tree.chain([*text, *decoys[:2]])
+        if isinstance(session, SplitSession):  # some nodes early and out of order, and some that are never scored
+            session.explore({0: Tree.chain([text[0], *decoys[3:]])})
+            session.explore({0: Tree.chain(text[:2])})
         path = tree.follow(text[1:])
         logits = session.score([tree]).logits[0, path].float()
         session.keep([path if keep else []])

@@ -13,6 +13,7 @@ from ..tree import MAX_NODES, Tree
 from . import stock
 from .capabilities import position_limit
 from .hooks import HookWatch
+from .layers import layer_count
 
 Running = Callable[[], AbstractContextManager[None]]
 
@@ -50,7 +51,9 @@ class Session(ABC):
     def __init__(self, call: stock.Call, running: Running, watch: HookWatch) -> None:
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
+        self.depth, self.layer_passes = layer_count(call.model), 0
         self._running, self.watch = running, watch
+        self.vocabulary_size = 0  # known after the prefill
         self._prefill_outputs: Any = None
         self._limit = position_limit(call.model)
 
@@ -61,8 +64,10 @@ class Session(ABC):
         return min(left, MAX_NODES) if left > 0 else MAX_NODES  # past the limit, it was only advice
 
     def prefill(self) -> Scores:
+        self.layer_passes += self.depth
         with self._running():
             self._prefill_outputs = stock.prefill(self.call.on(self.model))
+        self.vocabulary_size = self._prefill_outputs.logits.shape[-1]
         return Scores.of(self._prefill_outputs, 1)
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:

@@ -19,8 +19,10 @@ from . import capabilities, stock
 from .capabilities import Unsupported
 from .chain_session import ChainSession
 from .hooks import HookWatch, unwatched_hooks
+from .layers import decoder_layers
 from .probe import Probe, sample_tokens
 from .session import Session
+from .split_session import SplitSession
 from .timing import SIZES, measure_pass_cost
 from .tree_session import TreeSession
 from .view import can_be_viewed, make_view
@@ -40,7 +42,8 @@ class Target:
     def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
         self.model = model
         self._viewable = can_be_viewed(model)
-        self._patches = capabilities.patches(model) + unwatched_hooks(model, self._viewable)
+        hooks = unwatched_hooks(model, self._viewable)
+        self._has_unwatched_hooks, self._patches = bool(hooks), capabilities.patches(model) + hooks
         device = model.device if model.device.type != "meta" else torch.device("cpu")  # weights offloaded to disk
         on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
@@ -60,9 +63,28 @@ class Target:
             operators = self._once("operators", lambda: _cpu_operators(model, prepack))
             self._operators = operators if operators is not None and operators.usable() else None
 
-    def open(self, call: stock.Call) -> Session:
-        """The most able session that is right for this call. Raises `Unsupported` if none is."""
-        return self._session(self._session_kind(call), call, HookWatch())
+    def open(self, call: stock.Call, exit_layer: int | None = None) -> Session:
+        """The most able session that is right for this call. Raises `Unsupported` if none is.
+
+        With an `exit_layer`, it is a `SplitSession` if that many layers can run ahead of the others.
+        """
+        kind = self._session_kind(call)
+        if (
+            kind is TreeSession
+            and exit_layer is not None
+            and self._viewable
+            and not (self._has_unwatched_hooks or call.returns("hidden_states"))
+            and decoder_layers(self.model) is not None
+            and self._passes_trial(SplitSession, call, exit_layer=exit_layer)
+        ):
+            return self._session(SplitSession, call, HookWatch(), exit_layer=exit_layer)
+        return self._session(kind, call, HookWatch())
+
+    def can_split(self, exit_layer: int) -> bool:
+        """Whether an ordinary call would get a `SplitSession`."""
+        if self.model.config.is_encoder_decoder or self.warm_up(timed=False):
+            return False
+        return isinstance(self.open(self._own_call(sample_tokens(self.model, 2), None), exit_layer), SplitSession)
 
     def pass_cost(self, call: stock.Call) -> PassCost:
         kind = self._session_kind(call)
@@ -111,28 +133,30 @@ class Target:
             f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
         )
 
-    def _passes_trial(self, kind: type[Session], call: stock.Call) -> bool:
+    def _passes_trial(self, kind: type[Session], call: stock.Call, **options: Any) -> bool:
         def run() -> bool:
             plain = make_view(self.model, None, None) if self._viewable else self.model
-            probe = Probe(plain, _first_encoded_row(call), padded=kind is TreeSession)
-            return probe.passes(lambda trial: self._session(kind, trial))
+            probe = Probe(plain, _first_encoded_row(call), padded=issubclass(kind, TreeSession))
+            return probe.passes(lambda trial: self._session(kind, trial, **options))
 
         def recall() -> bool:
             if self._patches or not _is_stock(self.model):
                 return run()
-            key = [kind.__name__, self._identity, self.model.name_or_path, self.model.config.to_json_string()]
+            key = [kind.__name__, options, self._identity, self.model.name_or_path, self.model.config.to_json_string()]
             return disk_cache.remembered("trial", key, run, valid=lambda passed: passed is True)
 
-        return self._once(("trial", kind, self._patches), recall)
+        return self._once(("trial", kind, *options.values(), self._patches), recall)
 
     def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
         return stock.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
 
-    def _session(self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None) -> Session:
+    def _session(
+        self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None, **options: Any
+    ) -> Session:
         model = make_view(self.model, self._operators, watch) if self._viewable else self.model
         running = nullcontext if self._operators is None else self._operators.running
-        session = kind(call.on(model), running, watch or HookWatch())
-        if unwatched_hooks(self.model, self._viewable):
+        session = kind(call.on(model), running, watch or HookWatch(), **options)
+        if self._has_unwatched_hooks:
             session.rows_can_part = False  # such a hook may treat rows by their index
         return session
 

@@ -50,6 +50,13 @@ class TreeSession(Session):
         self._additive = stock.attention_backend(self.model) == "eager"
 
     def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
+        wanted = 1 if last_only else max(map(len, trees)) - start
+        self.layer_passes += self.depth
+        with self._running():
+            return Scores.of(self.model(**self._inputs_for(trees, start, wanted)), wanted)
+
+    def _inputs_for(self, trees: Sequence[Tree], start: int, wanted: int) -> dict[str, Any]:
+        """Also points the cache at the columns that these nodes will take."""
         cursor = self.cursor
         width = cursor.pending = max(len(tree) for tree in trees)
         # Rows with smaller trees are filled up with further roots.
@@ -64,18 +71,17 @@ class TreeSession(Session):
         shift = (
             self.position_shift if len(self._rows) == 1 else self.position_shift[..., self._rows[: cursor.active], :]
         )
-        wanted = 1 if last_only else width - start
         inputs = {
             **self._inputs,
             "input_ids": torch.tensor(tokens, device=self._device),
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
             "position_ids": torch.from_numpy(ends + depths[:, start:]).to(self._device) + shift,
             "cache": self._cache,
+            "return_dict": True,
         }
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = wanted
-        with self._running():
-            return Scores.of(self.model(**inputs, return_dict=True), wanted)
+        return inputs
 
     def _mask(self, trees: Sequence[Tree], depths: Any, start: int, window: int | None) -> Tensor:
         """[rows, 1, new nodes, visible columns]: it grows with the context, never with its square."""
@@ -111,14 +117,18 @@ class TreeSession(Session):
             for depth, node in enumerate(path)
             if node != depth
         ]
-        if moves:
-            rows, sources, places = torch.tensor(moves, device=self._device).unbind(dim=1)
-            for layer in self._layers:
-                layer.move(rows, sources, places)
+        self._move(self._layers, moves)
         for slot, path in enumerate(paths):
             cursor.ends[slot] += len(path)
         cursor.pending = 0
         self.context = cursor.longest
+
+    def _move(self, layers: Sequence[TreeLayer], moves: list[tuple[int, int, int]]) -> None:
+        """Each move is a row, the column to copy, and its new place."""
+        if moves:
+            rows, sources, places = torch.tensor(moves, device=self._device).unbind(dim=1)
+            for layer in layers:
+                layer.move(rows, sources, places)
 
     def select(self, rows: Sequence[int]) -> None:
         order = [self._rows.index(row) for row in rows]

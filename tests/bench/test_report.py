@@ -11,8 +11,8 @@ from ..support.tiny import random_prompts
 RECORDS = [
     Record("plain", "[red]qa", ["1"], 1, 5, 11, 11, 1.0, 11.0, 100, [True], []),
     Record("plain", "rag", ["2"], 1, 5, 31, 31, 3.0, 33.0, 300, [True], []),
-    Record("retrieval", "[red]qa", ["1"], 1, 5, 11, 10, 0.5, 8.5, 120, [True], []),
-    Record("retrieval", "rag", ["2"], 1, 5, 31, 11, 1.5, 13.5, 110, [False], [0.125]),
+    Record("retrieval", "[red]qa", ["1"], 1, 5, 11, 10, 0.5, 8.5, 120, [True], [], 40, 1, 5),
+    Record("retrieval", "rag", ["2"], 1, 5, 31, 11, 1.5, 13.5, 110, [False], [0.125], 44, 4, 15),
 ]
 
 
@@ -27,11 +27,13 @@ def test_the_summary_pools_tokens_and_time():
         "equal": 1,
         "outputs": 2,
         "largest_logit_gap": 0.125,
+        "layer_passes_per_token": 2.0,
+        "early_agreement": 0.25,
     }
 
 
 def test_the_table_shows_speedups_and_keeps_categories_as_text():
-    console = Console(record=True, width=80)
+    console = Console(record=True, width=100)
     console.print(report_table(build_report(RECORDS, {}, True)))
     text = console.export_text()
     assert all(part in text for part in ("[red]qa", "1.25×", "2.50×", "2.00×", "1/2"))

@@ -11,7 +11,7 @@ from ..support.oracle import blurred
 from ..support.tiny import random_prompts, tiny_model
 
 
-@pytest.mark.parametrize("source", ["retrieval", "model"])
+@pytest.mark.parametrize("source", ["retrieval", "echo", "model"])
 def test_the_stock_loop_accepts_its_drafts(source):
     model, prompt, passes = tiny_model(), random_prompts(), []
     expected = model.generate(**prompt, max_new_tokens=40)

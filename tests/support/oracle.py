@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hf_specgen
+from hf_specgen.target import layer_count
 
 from .scripted import ScriptedDrafter
 
@@ -26,6 +27,10 @@ def _from_model(make, **options):
 # Every lossless drafter belongs here. Each is made from the model and the new tokens of plain decoding.
 DRAFTERS = {
     "retrieval": lambda model, texts: hf_specgen.load_drafter(model, budget=12),
+    "echo": lambda model, texts: hf_specgen.load_drafter(model, "echo", budget=8, exit_layer=2, buffer=2),
+    "echo-path": lambda model, texts: hf_specgen.load_drafter(
+        model, "echo", budget=6, exit_layer=layer_count(model), rule="path"
+    ),
     "perfect-model": _from_model(copy.deepcopy, budget=12),
     "fair-model-chain": _from_model(blurred, budget=4, shape="chain"),
     "scripted": lambda model, texts: ScriptedDrafter(model, texts),
@@ -58,7 +63,7 @@ class Oracle:
             return output
 
         # Retrieval has little to go on in a random model's first answer, so it gets a second call.
-        for _ in range(2 if self.name == "retrieval" else 1):
+        for _ in range(2 if self.name.startswith(("retrieval", "echo")) else 1):
             output = run(assistant_model=drafter)
             assert_same_output(output, plain)
         stats = output.speculation

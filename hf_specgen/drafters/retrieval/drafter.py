@@ -2,27 +2,17 @@
 
 from typing import Any
 
+from ...saving import Contents
 from ...tree import Allowance, Children, Tree, grow_tree
 from ..base import Drafter, DraftState, Outcome, Request, Settings
-from ..predictions import top_predictions
-from .tables import Context, ContextTable, FrequentTokens, as_prediction, blend
-from .trust import Evidence, Trust
+from ..predictions import Prediction, top_predictions
+from .memory import LONGEST, PREDICTION_LENGTHS, TOP, RetrievalMemory
+from .tables import Context, as_prediction, blend
+from .trust import Evidence, Situation
 
-TOP = 8
-PREDICTION_LENGTHS = (1, 2, 3)
-SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 10)
-LONGEST = max(SUFFIX_LENGTHS)
 MOST_CHILDREN = 16
 DEFAULT_CAPACITY = 100_000
 _PREDICTION_KINDS = [f"predicted after {length}" for length in PREDICTION_LENGTHS]
-
-
-class RetrievalMemory:
-    def __init__(self, capacity: int) -> None:
-        self.predictions = ContextTable(PREDICTION_LENGTHS, keep=TOP, rate=0.5, capacity=capacity)
-        self.continuations = ContextTable(SUFFIX_LENGTHS, keep=4, rate=0.4, capacity=capacity)
-        self.frequent = FrequentTokens(keep=TOP)
-        self.trust = Trust()
 
 
 class RetrievalDrafter(Drafter[RetrievalMemory]):
@@ -33,14 +23,22 @@ class RetrievalDrafter(Drafter[RetrievalMemory]):
     no fixed tree shape: all evidence is mixed by learned acceptance rates and grown best-first.
     """
 
-    def __init__(self, model: Any, settings: Settings, capacity: int = DEFAULT_CAPACITY) -> None:
+    def __init__(
+        self, model: Any, settings: Settings, saved: Contents | None = None, capacity: int = DEFAULT_CAPACITY
+    ) -> None:
         if type(capacity) is not int or capacity < 2:
             raise ValueError(f"`capacity` must be a whole number of table entries, at least 2, not {capacity!r}.")
-        self._capacity = capacity
+        self._loaded = RetrievalMemory(capacity)
+        self._training = saved.training if saved else None
+        if saved is not None:
+            self._loaded.load(saved.tensors)
         super().__init__(model, settings)
 
     def loaded_memory(self) -> RetrievalMemory:
-        return RetrievalMemory(self._capacity)
+        return self._loaded.fork()
+
+    def contents(self) -> Contents:
+        return Contents("retrieval", self.memory.tensors(), training=self._training)
 
     def begin(self, request: Request) -> "RetrievalState":
         return RetrievalState(request, self.memory)
@@ -56,26 +54,36 @@ class RetrievalState(DraftState):
             self._read(source[0].tolist(), start=1)
         self._read(self.tokens, start=1)
 
+    @property
+    def tail(self) -> Context:
+        return tuple(self.tokens[-LONGEST:])
+
     def propose(self, allowance: Allowance) -> Tree:
-        contexts = {0: tuple(self.tokens[-LONGEST:])}
+        return self._grow(self.tail, allowance)
+
+    def _grow(self, before: Context, allowance: Allowance) -> Tree:
+        """A tree rooted at the last of `before`, which starts with `tail`."""
+        contexts = {0: before}
 
         def expand(tree: Tree, nodes: list[int]) -> list[Children]:
             (node,) = nodes
             if node:
-                contexts[node] = (*contexts[tree.parents[node]], tree.tokens[node])[-LONGEST:]
-            return [blend(self._memory.trust.weigh(*self._gather(contexts[node], node)), MOST_CHILDREN)]
+                contexts[node] = (*contexts[tree.parents[node]], tree.tokens[node])
+            return [self._children(contexts[node])]
 
-        return grow_tree(self.tokens[-1], expand, allowance)
+        return grow_tree(before[-1], expand, allowance)
+
+    def _children(self, context: Context) -> Children:
+        return blend(self._memory.trust.weigh(*self._gather(context)), MOST_CHILDREN)
 
     def learn(self, outcome: Outcome) -> None:
-        tree, memory = outcome.tree, self._memory
-        contexts = [tuple(self.tokens[-LONGEST:])]
-        for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
-            contexts.append((*contexts[parent], token)[-LONGEST:])
-        for node, token in zip(outcome.path, outcome.tokens, strict=True):  # before the tables know the answer
-            memory.trust.learn(*self._gather(contexts[node], node), token)
+        self._learn(outcome, outcome.tree.texts_after(self.tail), top_predictions(outcome.logits, TOP))
 
-        predictions = top_predictions(outcome.logits, TOP)
+    def _learn(self, outcome: Outcome, contexts: list[Context], predictions: list[Prediction]) -> None:
+        tree, memory = outcome.tree, self._memory
+        for node, token in zip(outcome.path, outcome.tokens, strict=True):  # before the tables know the answer
+            memory.trust.learn(*self._gather(contexts[node]), token)
+
         for context, prediction in zip(contexts, predictions, strict=False):
             memory.predictions.add(context, prediction)  # rejected nodes too: their predictions came free
         self._read([*contexts[0], *outcome.tokens], start=len(contexts[0]))
@@ -92,14 +100,18 @@ class RetrievalState(DraftState):
             self._memory.continuations.add(tuple(text[max(0, index - LONGEST) : index]), ((text[index],), (1.0,)))
         self._memory.frequent.add(text[start:])
 
-    def _gather(self, context: Context, node: int) -> tuple[tuple[int, int], Evidence, float]:
+    def _gather(self, context: Context) -> tuple[Situation, Evidence, float]:
         """The situation at a node, the evidence for its next token, and how far to trust it at first."""
         memory = self._memory
         predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)
         evidence = dict(zip(_PREDICTION_KINDS, predicted, strict=False))
         evidence.update(zip(("longest match", "shorter match"), reversed(continued), strict=False))
         evidence["frequent"] = memory.frequent.prediction
-        if node == 0:
+        if len(context) == min(len(self.tokens), LONGEST):  # the root
             evidence.update(self._hints)
-        prior = min(0.65 + 0.1 * max(len(continued), len(predicted)) + 0.04 * len(predicted), 1.0)
+        length, warmed = memory.warmed.longest_match(context)
+        if length:
+            evidence[f"warmed after {length}"] = warmed
+        longest = max(len(continued), len(predicted), length)
+        prior = min(0.65 + 0.1 * longest + 0.04 * len(predicted), 1.0)
         return (len(predicted), len(continued)), evidence, prior

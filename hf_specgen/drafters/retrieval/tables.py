@@ -1,5 +1,7 @@
 """What followed each short context: in the text, and in the target's predictions."""
 
+import copy
+import heapq
 from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
@@ -26,7 +28,7 @@ class ContextTable:
     """A running average of next tokens for each suffix of the given lengths.
 
     It holds at most `capacity` entries, in two halves: when the newer is full the older is dropped.
-    Entries are replaced whole and never iterated over, so threads need no lock.
+    Entries are replaced whole and only copies are iterated over, so threads need no lock.
     """
 
     def __init__(self, lengths: tuple[int, ...], keep: int, rate: float, capacity: int) -> None:
@@ -37,6 +39,21 @@ class ContextTable:
 
     def __len__(self) -> int:
         return len(self._newer) + len(self._older)
+
+    def entries(self) -> dict[Context, Prediction]:
+        """A copy, oldest first."""
+        return self._older | self._newer
+
+    def fill(self, entries: dict[Context, Prediction]) -> None:
+        """Start from the newest of these entries that fit."""
+        items = list(entries.items())[-2 * self._half :]
+        self._older, self._newer = dict(items[: self._half]), dict(items[self._half :])
+
+    def fork(self) -> "ContextTable":
+        """A table that goes its own way. The older half is never written to, so it can be shared."""
+        twin = copy.copy(self)
+        twin._newer = dict(self._newer)
+        return twin
 
     def matches(self, context: Context) -> list[Prediction]:
         """The entries for the suffixes of `context`, from the shortest up to the first unknown one."""
@@ -67,10 +84,10 @@ class FrequentTokens:
     def __init__(self, keep: int) -> None:
         self.prediction: Prediction = ((), ())
         self._keep = keep
-        self._counts: Counter[int] = Counter()
+        self.counts: Counter[int] = Counter()
 
-    def add(self, tokens: list[int]) -> None:
-        self._counts.update(tokens)
-        top = sorted({*self.prediction[0], *tokens}, key=self._counts.__getitem__, reverse=True)[: self._keep]
-        total = sum(self._counts[token] for token in top)
-        self.prediction = (tuple(top), tuple(self._counts[token] / total for token in top))
+    def add(self, tokens: list[int] | dict[int, int]) -> None:
+        self.counts.update(tokens)
+        top = heapq.nlargest(self._keep, {*self.prediction[0], *tokens}, key=lambda token: (self.counts[token], token))
+        total = sum(self.counts[token] for token in top)
+        self.prediction = (tuple(top), tuple(self.counts[token] / total for token in top))

@@ -1,0 +1,5 @@
+"""The one reader of users' prompts and texts, for training and for the benchmark."""
+
+from .examples import Example, read_examples
+
+__all__ = ["Example", "read_examples"]

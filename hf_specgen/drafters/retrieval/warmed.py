@@ -1,0 +1,34 @@
+"""The table that training fills. Calls only read it, so it is never crowded out and all requests share it."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ..predictions import Prediction
+from .packing import PARTS, pack, unpadded, unpadded_prediction
+from .tables import Context
+
+NAME = "warmed"
+
+
+class WarmedTable:
+    def __init__(self, tensors: Mapping[str, Tensor] | None = None) -> None:
+        source = tensors or pack(NAME, {})
+        self.tensors = {f"{NAME}.{part}": source[f"{NAME}.{part}"] for part in PARTS}
+        # Arrays take a quarter of the memory of tuples.
+        contexts, self._tokens, self._probabilities = (tensor.numpy() for tensor in self.tensors.values())
+        self._rows = {unpadded(context): row for row, context in enumerate(contexts.tolist())}
+        self._longest = contexts.shape[1]
+
+    @classmethod
+    def of(cls, entries: Mapping[Context, Prediction]) -> "WarmedTable":
+        return cls(pack(NAME, entries))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def longest_match(self, context: Context) -> tuple[int, Prediction]:
+        for length in range(min(self._longest, len(context)), 0, -1):
+            if (row := self._rows.get(context[-length:])) is not None:
+                return length, unpadded_prediction(self._tokens[row].tolist(), self._probabilities[row].tolist())
+        return 0, ((), ())

@@ -1,0 +1,7 @@
+"""Saved drafters: `config.json`, `drafter.safetensors` and a model card, in a folder or on the Hub."""
+
+from .contents import Contents, TargetIdentity
+from .folder import check_destination, read_drafter, save_drafter
+from .hub import push_drafter
+
+__all__ = ["Contents", "TargetIdentity", "check_destination", "push_drafter", "read_drafter", "save_drafter"]

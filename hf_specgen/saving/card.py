@@ -1,0 +1,75 @@
+"""Model cards. Ours is one marked section, so whatever else a card says is kept."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from .contents import Contents
+
+CARD = "README.md"
+_START, _END = "<!-- hf_specgen: rewritten on every save -->", "<!-- hf_specgen: end -->"
+_ABOUT = {
+    "retrieval": "Tables for the retrieval drafter, after Token Recycling (arXiv 2408.08696).",
+    "echo": "A drafter for ECHO's dual loop (arXiv 2609.17241), in which the model's own early layers rank drafts.",
+}
+
+
+def read_card(folder: Path) -> str | None:
+    return (folder / CARD).read_text(encoding="utf-8-sig") if (folder / CARD).exists() else None
+
+
+def drafter_card(contents: Contents, target: str, source: str, old: str | None) -> str:
+    about = f"# A drafter for hf_specgen\n\n{_ABOUT[contents.method]} It does not change the text."
+    return _card(about, target, _usage(target or "MODEL", source), contents.training, old, "hf_specgen")
+
+
+def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> str:
+    about = (
+        "# A model tuned for early exit\n\nFine-tuned as in LayerSkip (arXiv 2404.16710), for ECHO's dual loop in "
+        "hf_specgen. **This is a changed model: it writes other text than its base, and may be worse.** "
+        "The base model's licence still applies."
+    )
+    return _card(about, target, _usage("FOLDER_OR_HUB_ID", "echo"), training, old, "transformers")
+
+
+def _usage(model: str, source: str) -> str:
+    return (
+        "import hf_specgen\nfrom transformers import pipeline\n\n"
+        f'generator = pipeline("text-generation", {json.dumps(model)})\n'
+        f"drafter = hf_specgen.load_drafter(generator.model, {json.dumps(source)})\n"
+        'print(generator([{"role": "user", "content": "Why is the sea salty?"}], assistant_model=drafter))'
+    )
+
+
+def _card(about: str, target: str, usage: str, training: dict[str, Any] | None, old: str | None, library: str) -> str:
+    parts = [_START, about, _fenced(usage, "python")]
+    if training:
+        figures = training["held_out"].items()
+        processes = f" by {count} processes" if (count := training.get("processes", 1)) > 1 else ""
+        parts += [
+            f"## Training\n\nIt was made{processes} from {training['tokens']:,} tokens of {training['text']}, with:",
+            _fenced(training["command"], "sh"),
+            "| On held-out text | Before | After |\n|---|---|---|\n"
+            + "\n".join(f"| {name} | {pair['before']:.3f} | {pair['after']:.3f} |" for name, pair in figures),
+        ]
+    section = "\n\n".join([*parts, _END])
+    if old is None:
+        metadata = ModelCardData(
+            library_name=library,
+            base_model=target if re.fullmatch(r"[\w.-]+/[\w.-]+", target) else None,  # the Hub refuses other names
+            pipeline_tag="text-generation",
+            tags=["speculative-decoding", "hf_specgen"],
+        )
+        return f"---\n{metadata.to_yaml()}\n---\n\n{section}\n"
+    before, found, rest = old.partition(_START)
+    if found and _END in rest:
+        return before + section + rest.partition(_END)[2]
+    return f"{old.replace(_START, '').rstrip()}\n\n{section}\n"
+
+
+def _fenced(code: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.replace('<!--', '<! --')}\n{fence}"

@@ -1,0 +1,40 @@
+"""Uploading a drafter."""
+
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from .card import CARD
+from .contents import Contents, TargetIdentity
+from .folder import check_replaceable, drafter_files
+
+
+def push_drafter(
+    contents: Contents,
+    target: TargetIdentity,
+    repo_id: str,
+    private: bool | None,
+    token: str | bool | None,
+    revision: str | None,
+    commit_message: str,
+    overwrite: bool,
+) -> str:
+    api = HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if private and not api.model_info(repo_id).private:
+        raise ValueError(f"{repo_id!r} exists and is public: make it private on the Hub, or choose another name.")
+    if revision is not None:
+        api.create_branch(repo_id, branch=revision, exist_ok=True)
+
+    def existing(name: str) -> bytes | None:
+        try:
+            return Path(api.hf_hub_download(repo_id, name, revision=revision)).read_bytes()
+        except RemoteEntryNotFoundError:
+            return None
+
+    check_replaceable(repo_id, existing, overwrite)
+    card = existing(CARD)
+    files = drafter_files(contents, target, repo_id, None if card is None else card.decode("utf-8-sig"))
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+    return api.create_commit(repo_id, additions, commit_message=commit_message, revision=revision).commit_url

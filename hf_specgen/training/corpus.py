@@ -1,0 +1,162 @@
+"""The tokens to train on: the user's texts, with whatever they lack written by the model and kept for reuse."""
+
+import hashlib
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
+from typing import Any
+
+import safetensors.torch
+import torch
+from jinja2 import TemplateError
+
+from ..data import Example
+from ..disk_cache import cache_folder
+from ..files import write_atomically
+from ..saving import TargetIdentity
+from ..target import position_limit
+from .job import Job
+from .shards import Shard, shards
+from .writer import Writer
+
+BATCH = 32
+LONGEST_TEXT = 1024
+WRITING_TIME = 0.4
+_CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Text:
+    tokens: list[int]
+    prompt_length: int  # equal to the length if the model has yet to answer
+
+
+@dataclass(frozen=True)
+class Corpus:
+    training: list[Text]
+    held_out: list[Text]
+    opening: int  # how many tokens all texts share, such as a system prompt; they teach nothing
+
+    @classmethod
+    def of(cls, texts: list[Text]) -> "Corpus":
+        """Texts with the same prompt stay on one side, or the held-out figures would flatter."""
+        columns = zip(*(text.tokens[:-1] for text in texts), strict=False)
+        shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+        texts = [Text(one.tokens, min(max(one.prompt_length, shared + 1), len(one.tokens) - 1)) for one in texts]
+        prompts = list(dict.fromkeys(_prompt(text) for text in texts))
+        if len(prompts) < 2:
+            raise ValueError("Training needs at least two different texts, one to hold out: give more data.")
+        held = set(prompts[: min(max(len(prompts) // 10, 1), 24)])
+        return cls(
+            [text for text in texts if _prompt(text) not in held],
+            [text for text in texts if _prompt(text) in held],
+            max(0, shared - 1),
+        )
+
+
+def weights_digest(model: Any) -> str:
+    """Tells a model from its fine-tunes without reading all of it."""
+    digest = hashlib.sha256(TargetIdentity.shape_of(model).encode())
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // 61)]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def gather_texts(job: Job, examples: Sequence[Example] | None) -> list[Text]:
+    """They are kept in the checkpoint, since with a time limit a second run would gather more."""
+    kept = job.checkpoint / "texts.safetensors"
+    if job.agree(kept.exists()):
+        return _unpacked(safetensors.torch.load(kept.read_bytes()))
+    texts = _written(job, None, job.tokens) if examples is None else _completed(job, examples)
+    job.on_main(lambda: write_atomically(kept, safetensors.torch.save(_packed(texts))))
+    return texts
+
+
+def _completed(job: Job, examples: Sequence[Example]) -> list[Text]:
+    whole: list[Text] = []
+    prompts: list[list[int]] = []
+    room = job.tokens
+    for example in random.Random(job.seed).sample(examples, len(examples)):
+        text = _tokenized(job, example)
+        if not text.prompt_length:  # one token teaches nothing
+            continue
+        if text.prompt_length == len(text.tokens):
+            prompts.append(text.tokens)
+        else:
+            whole.append(text)
+        if (room := room - len(text.tokens)) <= 0 and len(whole) + len(prompts) > 1:
+            break
+    wanted = job.tokens - sum(len(text.tokens) for text in whole)
+    texts = whole + (_written(job, prompts, wanted) if prompts else [])
+    return random.Random(job.seed).sample(texts, len(texts))
+
+
+def _written(job: Job, prompts: list[list[int]] | None, wanted: int) -> list[Text]:
+    writer = cache(lambda: Writer(job.model, job.tokenizer))
+
+    def write(index: int) -> Shard:
+        with job.seeded(0, index):
+            rows = writer().prompts(BATCH) if prompts is None else prompts[index * BATCH : (index + 1) * BATCH]
+            answers = writer().answers(rows)
+        return _packed([Text(row + answer, len(row)) for row, answer in zip(rows, answers, strict=True)])
+
+    vocabulary = sorted(job.tokenizer.get_vocab().items())
+    key = [_CACHE_VERSION, weights_digest(job.model), job.tokenizer.chat_template, vocabulary, job.seed, prompts]
+    folder = cache_folder() / f"text-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / "model.txt", job.model.name_or_path)
+    except OSError:  # without a cache the text still serves this run
+        folder = job.checkpoint / "written"
+    texts: list[Text] = []
+    with job.bar("Writing text", max(wanted, 1), "token") as bar:
+        for shard in shards(job, folder, write, None if prompts is None else -(-len(prompts) // BATCH), WRITING_TIME):
+            texts += _unpacked(shard)
+            bar.update(min(len(shard["tokens"]), max(wanted, 1)))
+            if (wanted := wanted - len(shard["tokens"])) <= 0:
+                break
+    return texts
+
+
+def _tokenized(job: Job, example: Example) -> Text:
+    longest = min(LONGEST_TEXT, position_limit(job.model))
+    if example.text:
+        tokens = job.tokenizer.encode(example.text, verbose=False)[:longest]
+        return Text(tokens, min(len(tokens) // 2, 64))
+    roles = [role for role, _ in example.messages]
+    prompt = _chat_tokens(job.tokenizer, example, roles.index("user") + 1, is_prompt=True)
+    if "assistant" not in roles[roles.index("user") :]:
+        return Text(prompt[-(longest * 3 // 4) :], min(len(prompt), longest * 3 // 4))
+    tokens = _chat_tokens(job.tokenizer, example, len(roles), is_prompt=False)[:longest]
+    return Text(tokens, min(len(prompt), len(tokens) - 1))
+
+
+def _chat_tokens(tokenizer: Any, example: Example, count: int, is_prompt: bool) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer.encode("\n\n".join(text for _, text in example.messages[:count]), verbose=False)
+    messages = [{"role": role, "content": text} for role, text in example.messages[:count]]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=is_prompt).input_ids
+    except TemplateError as error:
+        raise ValueError(f"{example.place}, is refused by the model's chat template ({error}): mend it.") from error
+
+
+def _prompt(text: Text) -> tuple[int, ...]:
+    return tuple(text.tokens[: text.prompt_length])
+
+
+def _packed(texts: list[Text]) -> Shard:
+    return {
+        "tokens": torch.tensor([token for text in texts for token in text.tokens], dtype=torch.int32),
+        "lengths": torch.tensor([[len(text.tokens), text.prompt_length] for text in texts]).reshape(-1, 2),
+    }
+
+
+def _unpacked(shard: Shard) -> list[Text]:
+    lengths, prompt_lengths = shard["lengths"].T.tolist()
+    rows = shard["tokens"].split(lengths)
+    return [Text(row.tolist(), length) for row, length in zip(rows, prompt_lengths, strict=True)]

@@ -1,0 +1,85 @@
+"""`train echo --layerskip`: early-exit fine-tuning (LayerSkip, arXiv 2404.16710). It changes a copy of the model.
+
+Departures: a step takes only three exits (ECHO's, one drawn at random, and the last), since each costs a
+whole head. ECHO's weighs as much as the last, and the others by their depth.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from ..files import staged
+from ..saving import check_destination
+from ..saving.card import CARD, layerskip_card, read_card
+from ..target.exits import Exits
+from .corpus import Corpus, Text
+from .job import Job
+from .recipe import Figures, Recipe
+
+TOKENS_PER_STEP = 384
+MOST_DROPOUT = 0.2
+
+
+class LayerSkip(Recipe):
+    def __init__(self, job: Job, corpus: Corpus, exit_layer: int, full: bool, dtype: torch.dtype, base: str) -> None:
+        super().__init__(job, corpus)
+        self._exit_layer, self._dtype, self._base = exit_layer, dtype, base
+        self.learning_rate = 2e-5 if full else 1e-3
+        model = copy.deepcopy(job.model)
+        if full:
+            self.tuned = model.float().requires_grad_(True)
+        else:
+            from peft import LoraConfig, get_peft_model
+
+            with job.seeded(2):
+                self.tuned = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        self._exits = Exits(model.eval())
+        self.tokens = sum(len(text.tokens) - 1 - corpus.opening for text in corpus.training)
+        self.steps = max(self.tokens // TOKENS_PER_STEP, 16)
+        self._by_length = sorted(corpus.training, key=lambda text: len(text.tokens))
+
+    def forward(self) -> Tensor:
+        depth = self._exits.depth
+        first = int(torch.randint(len(self._by_length), ()))  # neighbours need little padding
+        texts = self._by_length[first:][: max(1, round(TOKENS_PER_STEP / len(self._by_length[first].tokens)))]
+        weights = {(drawn := int(torch.randint(depth, ())) + 1): drawn, self._exit_layer: depth, depth: depth}
+        rates = MOST_DROPOUT * (2 ** (torch.arange(depth) / max(depth - 1, 1)) - 1)
+        dropped = set(torch.nonzero(torch.rand(depth) < rates)[:, 0].tolist())
+        logits, labels = self._predict(texts, sorted(weights), dropped)
+        losses = [weights[layer] * cross_entropy(found, labels) for layer, found in logits.items()]
+        return torch.stack(losses).sum() / sum(weights.values())
+
+    def _predict(self, texts: list[Text], layers: list[int], dropped: set[int]) -> tuple[dict[int, Tensor], Tensor]:
+        rows = [torch.tensor(text.tokens, device=self.job.model.device) for text in texts]
+        labels = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=-1)
+        labels[:, : self.corpus.opening] = -1
+        states = self._exits.states(pad_sequence([row[:-1] for row in rows], batch_first=True), layers, dropped)
+        logits = {layer: self._exits.logits(one[labels >= 0]) for layer, one in zip(layers, states, strict=True)}
+        return logits, labels[labels >= 0]
+
+    @torch.no_grad()
+    def evaluate(self, is_trained: bool) -> Figures:
+        agreed, losses = [], []
+        for text in self.corpus.held_out:
+            logits, labels = self._predict([text], [self._exit_layer, self._exits.depth], set())
+            early, last = logits.values()
+            agreed.append(early.argmax(dim=-1) == last.argmax(dim=-1))
+            losses.append(cross_entropy(last, labels, reduction="none"))
+        return {
+            "early agreement": torch.cat(agreed).float().mean().item(),
+            "loss of the last layer": torch.cat(losses).mean().item(),
+        }
+
+    def save(self, training: dict[str, Any], overwrite: bool) -> None:
+        model = self.tuned.merge_and_unload() if hasattr(self.tuned, "merge_and_unload") else self.tuned
+        model.config.echo_exit_layer = self._exit_layer
+        output = self.job.output
+        check_destination(output, overwrite, for_tuned_model=True)
+        with staged(output) as stage:
+            model.to(self._dtype).save_pretrained(stage)
+            self.job.tokenizer.save_pretrained(stage)
+            (stage / CARD).write_text(layerskip_card(self._base, training, read_card(output)), encoding="utf-8")

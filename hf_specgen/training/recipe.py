@@ -1,0 +1,94 @@
+"""What each training method provides, and the steps that several share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..drafters.base import Settings
+from ..drafters.retrieval import RetrievalDrafter
+from ..drafters.retrieval.memory import TRUST
+from ..saving import Contents, save_drafter
+from .corpus import Corpus, Text
+from .job import Job
+from .shards import Shard, shards
+
+Figures = dict[str, float]
+READ_TOGETHER = 8
+READING_TIME = 0.7
+REHEARSED_PROMPTS, REHEARSED_TOKENS, REHEARSAL_BUDGET = 12, 64, 16
+
+
+class Recipe(nn.Module, ABC):
+    """The trainer fits those of its parameters that want gradients. Calling it gives one step's loss."""
+
+    learning_rate = 0.0
+    weight_decay = 0.0
+
+    def __init__(self, job: Job, corpus: Corpus) -> None:
+        super().__init__()
+        self.job, self.corpus = job, corpus
+        self.steps = 0  # for one process; several share them
+        self.tokens = 0  # that it learns from
+
+    def forward(self) -> Tensor:
+        """Batches are drawn from torch's generator, which the trainer seeds for each step and process."""
+        raise NotImplementedError
+
+    def evaluate(self, is_trained: bool) -> Figures:
+        """On held-out text, before and after the steps."""
+        return {}
+
+    @abstractmethod
+    def save(self, training: dict[str, Any], overwrite: bool) -> None:
+        """It may add to `training["held_out"]`."""
+
+
+def read_texts(job: Job, name: str, texts: Sequence[Text], read: Callable[[Text], Shard]) -> Shard:
+    """The frozen model's view of as many texts as time allows, joined along the first axis."""
+
+    def make(index: int) -> Shard:
+        with torch.no_grad():
+            return _joined([read(text) for text in texts[index * READ_TOGETHER : (index + 1) * READ_TOGETHER]])
+
+    count, found = -(-len(texts) // READ_TOGETHER), []
+    until = None if job.agree(job.trainer_state.exists()) else READING_TIME  # resumed steps need the same text
+    with job.bar(f"Reading {name} text", count, "batch") as bar:
+        for shard in shards(job, job.checkpoint / name, make, count, until):
+            found.append(shard)
+            bar.update()
+    return _joined(found)
+
+
+def _joined(parts: list[Shard]) -> Shard:
+    return {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
+
+
+def save_rehearsed(
+    recipe: Recipe, drafter: RetrievalDrafter, contents: Contents, training: dict[str, Any], overwrite: bool
+) -> None:
+    """A rehearsal measures the drafter, and shows it how far to trust each kind of evidence. Only that is kept."""
+    job = recipe.job
+    untrained = RetrievalDrafter(job.model, Settings(budget=REHEARSAL_BUDGET))
+    _rehearse(job, recipe.corpus, [untrained, drafter])
+    figure = {"before": untrained.stats.tokens_per_pass, "after": drafter.stats.tokens_per_pass}
+    training["held_out"][f"tokens per pass at budget {REHEARSAL_BUDGET}"] = figure
+    tensors = contents.tensors | {TRUST: drafter.memory.tensors()[TRUST]}
+    save_drafter(replace(contents, tensors=tensors, training=training), drafter.made_for, job.output, overwrite)
+
+
+def _rehearse(job: Job, corpus: Corpus, drafters: list[RetrievalDrafter]) -> None:
+    texts = corpus.held_out[:REHEARSED_PROMPTS]
+    with job.bar("Rehearsing", len(texts), "prompt") as bar:
+        for text in texts:
+            ids = torch.tensor([text.tokens[: text.prompt_length]], device=job.model.device)
+            room = min(REHEARSED_TOKENS, len(text.tokens) - text.prompt_length)
+            settings = {"max_new_tokens": room, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
+            for drafter in drafters:
+                job.model.generate(ids, attention_mask=torch.ones_like(ids), assistant_model=drafter, **settings)
+            bar.update()
+            if job.seconds_until(0.98) <= 0:
+                break

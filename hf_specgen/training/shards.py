@@ -1,0 +1,45 @@
+"""Long work in small files: processes share it out, and a killed run loses only the piece in hand."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ..files import write_atomically
+from .job import Job
+
+Shard = dict[str, Tensor]
+
+
+def shards(
+    job: Job, folder: Path, make: Callable[[int], Shard], most: int | None, until: float | None
+) -> Iterator[Shard]:
+    """Yields the same shards on every process. After the share `until` of the time, or with None, no more are made."""
+    folder.mkdir(parents=True, exist_ok=True)
+    processes, rank = job.accelerator.num_processes, job.accelerator.process_index
+    for first in count(0, processes):
+        paths = [
+            folder / f"{index:06}.safetensors"
+            for index in range(first, first + processes)
+            if most is None or index < most
+        ]
+        if not paths:
+            return
+        has_time = job.agree(first == 0 or (until is not None and job.seconds_until(until) > 0))
+        if has_time and rank < len(paths) and _read(paths[rank]) is None:
+            write_atomically(paths[rank], safetensors.torch.save(make(first + rank)))
+        job.accelerator.wait_for_everyone()
+        for path in paths:
+            if (shard := _read(path)) is None:
+                return
+            yield shard
+
+
+def _read(path: Path) -> Shard | None:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except (OSError, SafetensorError):
+        return None

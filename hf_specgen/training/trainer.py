@@ -1,0 +1,65 @@
+"""The one training loop."""
+
+import io
+import math
+from time import monotonic
+from typing import Any
+
+import torch
+
+from ..files import write_atomically
+from .job import Job
+from .recipe import Recipe
+
+TRAINING_TIME = 0.88
+SECONDS_BETWEEN_CHECKPOINTS = 30.0
+WARM_UP = 0.04
+
+
+def fit(job: Job, recipe: Recipe) -> None:
+    """Progress follows steps or the clock, whichever is ahead, so the learning rate has fallen when time is up."""
+    trained = {name: weight for name, weight in recipe.named_parameters() if weight.requires_grad}
+    if not trained:
+        return
+    accelerator, path = job.accelerator, job.trainer_state
+    steps = -(-recipe.steps // accelerator.num_processes)
+    optimizer = torch.optim.AdamW(trained.values(), betas=(0.9, 0.98), weight_decay=recipe.weight_decay)
+    step, progress = 0, 0.0
+    if job.agree(path.exists()):
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        recipe.load_state_dict(state["weights"], strict=False)
+        optimizer.load_state_dict(state["optimizer"])
+        step, progress = state["step"], state["progress"]
+    shared, optimizer = accelerator.prepare(recipe, optimizer)
+
+    def save() -> None:
+        weights = {name: weight.detach() for name, weight in trained.items()}
+        state: dict[str, Any] = {"weights": weights, "optimizer": optimizer.state_dict()}
+        torch.save({**state, "step": step, "progress": progress}, buffer := io.BytesIO())
+        write_atomically(path, buffer.getvalue())
+
+    saved = monotonic()
+    with job.bar("Training", 100, "%", int(100 * progress)) as bar:
+        while progress < 1 - 1e-9:
+            start = monotonic()
+            middle = progress + 0.5 / steps
+            for group in optimizer.param_groups:
+                group["lr"] = recipe.learning_rate * max(min(middle / WARM_UP, (1 - middle) / (1 - WARM_UP)), 0.0)
+            with job.seeded(1, step, accelerator.process_index), torch.enable_grad():
+                loss = shared()
+                accelerator.backward(loss)
+            if not math.isfinite(accelerator.clip_grad_norm_(trained.values(), 1.0)):
+                raise ValueError("Training gave gradients that are not finite: load the model in float32 or bfloat16.")
+            optimizer.step()
+            optimizer.zero_grad()
+            spent, left = monotonic() - start, max(job.seconds_until(TRAINING_TIME), 0.0)
+            step += 1
+            progress = job.agree(progress + max(1 / steps, (1 - progress) * spent / (spent + left + 1e-9)))
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            bar.update(min(round(100 * progress), 100) - bar.n)
+            if accelerator.is_main_process and (
+                monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS or progress >= 1 - 1e-9
+            ):
+                save()
+                saved = monotonic()
+    accelerator.free_memory()
