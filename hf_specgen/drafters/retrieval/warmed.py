@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from ..predictions import Prediction
@@ -14,15 +15,19 @@ NAME = "warmed"
 class WarmedTable:
     def __init__(self, tensors: Mapping[str, Tensor] | None = None) -> None:
         source = tensors or pack(NAME, {})
-        self.tensors = {f"{NAME}.{part}": source[f"{NAME}.{part}"] for part in PARTS}
-        # Arrays take a quarter of the memory of tuples.
-        contexts, self._tokens, self._probabilities = (tensor.numpy() for tensor in self.tensors.values())
+        # Arrays take a quarter of the memory of tuples and, unlike tensors, can be pickled as uint16.
+        self._arrays = [source[f"{NAME}.{part}"].numpy() for part in PARTS]
+        contexts, self._tokens, self._probabilities = self._arrays
         self._rows = {unpadded(context): row for row, context in enumerate(contexts.tolist())}
         self._longest = contexts.shape[1]
 
     @classmethod
     def of(cls, entries: Mapping[Context, Prediction]) -> "WarmedTable":
         return cls(pack(NAME, entries))
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{NAME}.{part}": torch.from_numpy(array) for part, array in zip(PARTS, self._arrays, strict=True)}
 
     def __len__(self) -> int:
         return len(self._rows)
