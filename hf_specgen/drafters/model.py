@@ -156,8 +156,9 @@ class ModelState(DraftState):
             if (token := self._vocabulary.to_target(piece)) is not None:
                 merged[token] = merged.get(token, 0.0) + probability
         offers = self._offers[path] = list(merged.items())
-        chances = [(token, self._rates.chance(rank, probability)) for rank, (token, probability) in enumerate(offers)]
-        return sorted(chances, key=lambda child: -child[1])
+        chances = [self._rates.chance(rank, probability) for rank, (_, probability) in enumerate(offers)]
+        # The model's own order stands, or two early misses would make a chain follow its second choice.
+        return list(zip(merged, sorted(chances, reverse=True), strict=True))
 
     def learn(self, outcome: Outcome) -> None:
         for depth, emitted in enumerate(outcome.tokens):
