@@ -37,6 +37,12 @@ class AcceptanceRates:
         hits, expected = self._tallies.get(kind, (0.0, 0.0))
         self._tallies[kind] = (hits * self.FADE + accepted, expected * self.FADE + max(probability, self.FLOOR))
 
+    @property
+    def first_choice_fails(self) -> bool:
+        """More than luck would explain, as when a processor bans it."""
+        firsts = [tally for (rank, _), tally in list(self._tallies.items()) if rank == 0]
+        return sum(expected for _, expected in firsts) > 4 * (sum(hits for hits, _ in firsts) + 1)
+
     @staticmethod
     def _kind(rank: int, probability: float) -> tuple[int, int]:
         return min(rank, 2), min(int(probability * 5), 4)
@@ -157,7 +163,9 @@ class ModelState(DraftState):
                 merged[token] = merged.get(token, 0.0) + probability
         offers = self._offers[path] = list(merged.items())
         chances = [self._rates.chance(rank, probability) for rank, (_, probability) in enumerate(offers)]
-        # The model's own order stands, or two early misses would make a chain follow its second choice.
+        if self._rates.first_choice_fails:
+            return sorted(zip(merged, chances, strict=True), key=lambda child: -child[1])
+        # Otherwise the model's own order stands, or two early misses would make a chain follow its second choice.
         return list(zip(merged, sorted(chances, reverse=True), strict=True))
 
     def learn(self, outcome: Outcome) -> None:

@@ -72,3 +72,12 @@ def test_a_draft_model_with_a_shorter_context():
 
 def test_a_draft_model_of_another_dtype(llama):
     assert speculate(llama, load_drafter(llama, copy.deepcopy(llama).bfloat16(), budget=6)).accepted > 15
+
+
+def test_a_chain_leaves_a_first_choice_that_is_always_banned():
+    model, prompt = tiny_model(), random_prompts()
+    draft = copy.deepcopy(model)
+    draft.lm_head.bias = torch.nn.Parameter(torch.eye(96)[5] * 10)
+    drafter = load_drafter(model, draft, budget=4, shape="chain")
+    model.generate(**prompt, max_new_tokens=40, suppress_tokens=[5], assistant_model=drafter)
+    assert drafter.stats.accepted > 10
