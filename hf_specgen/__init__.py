@@ -8,9 +8,10 @@ Importing this package wraps `GenerationMixin.generate`. Calls without one of ou
 
 from .generation import FallbackWarning, install_hook
 from .loading import load_drafter
+from .processors import LongShortFusion
 from .training import train
 
-__all__ = ["FallbackWarning", "load_drafter", "train"]
+__all__ = ["FallbackWarning", "LongShortFusion", "load_drafter", "train"]
 __version__ = "0.1.0.dev0"
 
 install_hook()

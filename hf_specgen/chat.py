@@ -1,6 +1,6 @@
 """From a conversation to the arguments of `generate`, for the command line and the benchmark."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -38,3 +38,9 @@ def generate_arguments(
         "max_new_tokens": max_new_tokens,
         "pad_token_id": tokenizer.pad_token_id,
     }
+
+
+def through_end(tokens: list[int], ends: int | Container[int] | None) -> list[int]:
+    """Without what follows the first end token, which is padding."""
+    ends = {ends} if isinstance(ends, int) else ends or ()
+    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))]

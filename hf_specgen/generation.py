@@ -63,6 +63,8 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
             output = stock.decode_plainly(call)
             _count_plain_steps(stats, model, output, call.input_ids.shape[1])
             return output
+        if drafter.taps:
+            session.tap(drafter.taps)
         stats.lossless = verifier.lossless
         budget = drafter.new_budget(lambda: target.pass_cost(call))
         output = Loop(call, session, drafter, budget, verifier, stats).run()

@@ -12,15 +12,21 @@ from transformers import GenerationMixin
 from .drafters.base import Drafter, Settings
 from .drafters.echo import EchoDrafter
 from .drafters.model import ModelDrafter
+from .drafters.network import DeLSDrafter, DFlashDrafter, Eagle3Drafter
 from .drafters.retrieval import RetrievalDrafter
 from .drafters.vocabulary import SharedVocabulary, TranslatedVocabulary
-from .pretrained import HUB_OPTIONS, file_fetcher, load_model, load_tokenizer
+from .formats import Checkpoint, read_published
+from .local_heads import LoadedHead, load_local_head, with_prior
+from .models.dflash import DFlash
+from .pretrained import HUB_OPTIONS, file_finder, load_model, load_tokenizer
 from .saving import Contents, read_drafter
+from .saving.networks import saved_network
 from .target import Target, text_config
 
 logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
 _TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
+_FUSION_OPTIONS = ("alpha", "beta", "prior")
 _METHODS = {
     "retrieval": (RetrievalDrafter, ("capacity",)),
     "echo": (EchoDrafter, ("capacity", "exit_layer", "rule", "buffer", "width")),
@@ -39,12 +45,14 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
     Args:
         model: The model to speed up. It is not changed.
         source: `None` or `"retrieval"` for the default drafter, which needs no download; `"echo"`; a
-            small language model that drafts; or a folder or Hub id that holds one or a trained drafter.
+            small language model that drafts; or a folder or Hub id that holds one, a drafter trained
+            here, or a published DFlash or EAGLE-3 checkpoint.
         budget: The most tokens in one pass of `model`, from 1 to 256. `None` chooses each round from
             measured cost, and `1` is plain decoding on our kernels.
         **options: `shape`, `kernels`, `prepack` and `remember`; `capacity` for retrieval and echo;
             `exit_layer`, `rule`, `buffer` and `width` for echo; `tokenizer` and `assistant_tokenizer`
-            for a draft model; and the usual Hub arguments. See docs/api.md.
+            for a draft model; `retrieval` for DFlash and EAGLE-3; `local_head`, `alpha`, `beta` and
+            `prior` for DeLS-Spec on DFlash; and the usual Hub arguments. See docs/api.md.
     """
     target = generating_model(model)
     if target is None:
@@ -68,6 +76,11 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
     if drafter.exit_layer is not None and not prepared.can_split(drafter.exit_layer):
         logger.warning(
             "The layers of this %s cannot run apart, so ECHO drafts as retrieval does.", type(target).__name__
+        )
+    if drafter.taps and not prepared.can_tap(drafter.taps):
+        raise ValueError(
+            f"This {type(target).__name__} does not return the hidden states that the drafter reads: "
+            "use the default drafter."
         )
     return drafter
 
@@ -111,9 +124,15 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
     if is_bare_word and difflib.get_close_matches(source.lower(), list(_METHODS), cutoff=0.75):
         raise ValueError(unknown)
     hub = {name: value for name, value in options.items() if name in HUB_OPTIONS}
-    if (saved := read_drafter(os.fspath(source), file_fetcher(source, **hub), model)) is not None:
-        own = {name: value for name, value in options.items() if name not in hub}
+    name, find = os.fspath(source), file_finder(source, **hub)
+    own = {key: value for key, value in options.items() if key not in hub}
+    if (saved := read_drafter(name, find, model)) is not None and saved.method in _METHODS:
         return _method_drafter(model, settings, saved.method, saved, own)
+    network = read_published(Checkpoint(name, find), model) if saved is None else _saved_network(saved, name)
+    if network is not None:
+        return _network_drafter(model, settings, network, saved, name, own, hub)
+    if "local_head" in options and find("config.json"):
+        raise UnknownOptionError(f"`local_head` corrects a DFlash drafter, and {name!r} is not one: leave it out.")
 
     _check_options(options, [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map"], "a saved draft model")
     tokenizers = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
@@ -130,6 +149,43 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
     if options.get("device_map") is None:
         draft_model.to(model.device)
     return _model_drafter(model, settings, draft_model, hub=hub, **tokenizers)
+
+
+def _saved_network(saved: Contents, name: str) -> Any:
+    network = saved_network(saved, "eagle3" if saved.method == "eagle3" else "dflash", name)
+    if network is None and saved.method == "dels":
+        raise ValueError(f"{name!r} holds only a local head: pass it as `local_head`, with a DFlash drafter as source.")
+    if network is None:
+        raise ValueError(f"The drafter in {name!r} is damaged (it has no network): copy or train it again.")
+    return network
+
+
+def _network_drafter(
+    model: Any,
+    settings: Settings,
+    network: Any,
+    saved: Contents | None,
+    name: str,
+    options: dict[str, Any],
+    hub: dict[str, Any],
+) -> Drafter[Any]:
+    retrieval = options.get("retrieval", saved is not None and saved.options.get("retrieval", False))
+    if not isinstance(network, DFlash):
+        _check_options(options, ["retrieval"], "an EAGLE-3 drafter")
+        return Eagle3Drafter(model, settings, network, saved, retrieval)
+    _check_options(options, ["retrieval", "local_head", *_FUSION_OPTIONS], "a DFlash drafter")
+    hub = {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}  # those are the source's
+    alpha, beta, prior = (options.get(key) for key in _FUSION_OPTIONS)
+    head = None
+    if options.get("local_head") is not None:
+        head = load_local_head(options["local_head"], model, prior, **hub)
+    elif saved is not None and "local_head" not in options and (head := LoadedHead.of(saved, name)):
+        head = head if prior is None else with_prior(head, prior, **hub)
+    if head is not None:
+        return DeLSDrafter(model, settings, network, head, saved, retrieval, alpha, beta)
+    if any(value is not None for value in (alpha, beta, prior)):
+        raise ValueError("`alpha`, `beta` and `prior` belong to a local head: pass `local_head`, or leave them out.")
+    return DFlashDrafter(model, settings, network, saved, retrieval)
 
 
 def _model_drafter(

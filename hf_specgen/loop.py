@@ -56,8 +56,9 @@ class Loop:
         verdicts = self._verify(trees, scores)
         if self.budget.nodes > 1:
             for row, prompt in enumerate(prompts):
-                self.states[row] = self.drafter.begin(Request(prompt, self.call.encoder_inputs(row)))
-        self._observe(trees, verdicts, scores)
+                request = Request(prompt, self.call.encoder_inputs(row), self.session.beside)
+                self.states[row] = self.drafter.begin(request)
+        self._observe(trees, verdicts, scores, after_prompt=True)
         self._retire()
 
     def _round(self) -> None:
@@ -141,10 +142,14 @@ class Loop:
         )
         return verdicts
 
-    def _observe(self, trees: dict[int, Tree], verdicts: dict[int, Verdict], scores: Scores) -> None:
-        for (row, tree), logits in zip(trees.items(), scores.logits, strict=True):
+    def _observe(
+        self, trees: dict[int, Tree], verdicts: dict[int, Verdict], scores: Scores, after_prompt: bool = False
+    ) -> None:
+        paths = [verdict.path for verdict in verdicts.values()]
+        tapped = self.session.features_along(paths, None if after_prompt else scores.logits.shape[1])
+        for (row, tree), logits, features in zip(trees.items(), scores.logits, tapped, strict=True):
             if row in self.states:
-                self.states[row].observe(Outcome(tree, *verdicts[row], logits[: len(tree)]))
+                self.states[row].observe(Outcome(tree, *verdicts[row], logits[: len(tree)], features))
 
     def _retire(self) -> None:
         for cohort in self.active:

@@ -46,22 +46,23 @@ def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
     return tokenizer
 
 
-def file_fetcher(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], bytes | None]:
-    """Reads files of a folder or Hub repository. It gives None for any that cannot be had, whatever the cause."""
+def file_finder(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], Path | None]:
+    """Finds files of a folder or Hub repository. It gives None for any that cannot be had, whatever the cause."""
     folder = Path(source).expanduser()
     is_remote = isinstance(source, str) and not folder.exists() and _is_repo_id(source)
     hub = _hub_arguments(source, hub)
     del hub["trust_remote_code"]
 
-    def fetch(name: str) -> bytes | None:
+    def find(name: str) -> Path | None:
         try:
             if is_remote:
-                return Path(hf_hub_download(str(source), name, **hub)).read_bytes()
-            return (folder / (hub.get("subfolder") or "") / name).read_bytes()
+                return Path(hf_hub_download(str(source), name, **hub))
+            path = folder / (hub.get("subfolder") or "") / name
+            return path if path.is_file() else None
         except (OSError, ValueError):
             return None
 
-    return fetch
+    return find
 
 
 def _hub_arguments(source: str | os.PathLike[str], hub: dict[str, Any]) -> dict[str, Any]:
@@ -94,10 +95,13 @@ def _explained(source: str | os.PathLike[str], part: str) -> Iterator[str]:
                 f"{name!r} is not a folder here, and its {part} could not be fetched from the Hub: check the name, "
                 "your connection, and `hf auth login` if the model is gated or private."
             ) from error
-        cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
         raise OSError(
-            f"The {part} of {name!r} could not be loaded ({cause}): give a whole, saved language model."
+            f"The {part} of {name!r} could not be loaded ({first_sentence(error)}): give a whole, saved language model."
         ) from error
+
+
+def first_sentence(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
 
 
 def _is_repo_id(name: str) -> bool:

@@ -2,10 +2,11 @@
 
 import heapq
 from bisect import bisect_right, insort
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 MAX_NODES = 256
+TYPICAL_ACCEPTANCE = 0.7  # of some child of a node, for judging a draft pass before it is run
 Children = Iterable[tuple[int, float]]  # (token, chance of acceptance if the parent is accepted)
 
 
@@ -125,25 +126,30 @@ def grow_tree(
     nodes at once, for drafters that pay by the call.
     """
     tree, least = Tree.root(root), allowance.least_chances
-    waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token)
+    waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token), with one child of each parent
+    siblings: dict[int, Iterator[tuple[int, float]]] = {}
     taken: list[float] = []  # -chance of each node, sorted
 
     def has_room(chance: float) -> bool:
         rank = bisect_right(taken, -chance)
         return rank < len(least) and chance > least[rank]
 
+    def offer_next_child(parent: int) -> None:
+        if (child := next(siblings[parent], None)) is not None:
+            heapq.heappush(waiting, (-tree.chances[parent] * min(child[1], 1.0), parent, child[0]))
+
     frontier = [0] if least and allowance.depth > 0 else []
     while frontier:
         for parent, children in zip(frontier, expand(tree, frontier), strict=True):
-            for token, chance in children:
-                heapq.heappush(waiting, (-tree.chances[parent] * min(chance, 1.0), parent, token))
-                if not allowance.branches:
-                    break
+            siblings[parent] = iter(children)
+            offer_next_child(parent)
         frontier = []
         while waiting and len(frontier) < width and has_room(-waiting[0][0]):
             key, parent, token = heapq.heappop(waiting)
             node = tree.add(parent, token, -key)
             insort(taken, key)
+            if allowance.branches:
+                offer_next_child(parent)
             if tree.depths[node] < allowance.depth and token not in allowance.end_tokens and has_room(-key):
                 frontier.append(node)
     return tree.likeliest(len(least) + 1)

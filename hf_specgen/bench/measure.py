@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..chat import through_end
 from ..drafters.echo import EchoDrafter
 from ..machine import wait_for
 from ..target import layer_count
@@ -74,7 +75,7 @@ def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logit
         end = perf_counter()
     prompt = 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
     answers = [
-        _through_end(row, model.generation_config.eos_token_id)
+        through_end(row, model.generation_config.eos_token_id)
         for row in getattr(output, "sequences", output)[:, prompt:].tolist()
     ]
     own_layer_passes, agreed, compared = (now - then for now, then in zip(_counts(drafter), earlier, strict=True))
@@ -97,8 +98,3 @@ def _counts(drafter: Any) -> tuple[int, int, int]:
     if isinstance(drafter, EchoDrafter):
         return drafter.stats.layer_passes, drafter.agreement.agreed, drafter.agreement.compared
     return 0, 0, 0
-
-
-def _through_end(tokens: list[int], end: int | list[int] | None) -> list[int]:
-    ends = end if isinstance(end, list) else [end]
-    return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))]

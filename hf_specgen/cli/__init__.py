@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..loading import UnknownOptionError
-from . import bench, generate, train
+from . import bench, export, generate, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-specgen", description="Faster generation for Hugging Face models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, bench, train):
+    for command in (generate, bench, train, export):
         summary = command.__doc__
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         command.add_arguments(subparser)

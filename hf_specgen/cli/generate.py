@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser, max_new_tokens=256)
     parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), echo, or a folder or Hub id")
     parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
+    parser.add_argument("--local-head", metavar="SOURCE", help="for a DFlash drafter: a DeLS-Spec head")
+    parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
+    parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
+    parser.add_argument("--retrieval", action="store_const", const=True, help="for DFlash and EAGLE-3: merge it in")
     parser.add_argument("--seed", type=seed, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
 
@@ -32,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.prompt.strip():
         raise ValueError("The prompt is empty: put some text after the options.")
-    settings = drafter_options(options) | ({"exit_layer": options.exit_layer} if options.exit_layer else {})
+    own = {name: getattr(options, name) for name in ("exit_layer", "local_head", "alpha", "beta", "retrieval")}
+    settings = drafter_options(options) | {name: value for name, value in own.items() if value is not None}
     model, tokenizer = load(options.model, options.dtype, options.device)
     prompt = encode(tokenizer, [options.prompt], options.raw)
     arguments: dict[str, Any] = generate_arguments(

@@ -3,19 +3,29 @@
 import argparse
 import os
 
-from ..saving.folder import METHODS
-from ..training.run import DEFAULT_TOKENS, train
+from ..training import train
+from ..training.request import DEFAULT_TOKENS, DFLASH_DEFAULTS, HEADS
 from .options import count, seed
+
+_DFLASH_SIZES = {
+    "layers": "its depth",
+    "block_size": "one more than the drafts in a row",
+    "draft_vocabulary": "how many tokens it can draft",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("method", choices=METHODS, help="retrieval warms the tables; echo also trains an exit adapter")
+    add(
+        "method",
+        choices=list(DEFAULT_TOKENS),
+        help="warmed tables; those and an exit adapter; a block drafter; or a local head for one",
+    )
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--output", required=True, metavar="DIR")
     add("--data", metavar="FILE|ID", help="text, JSON Lines, JSON, CSV or a data set (default: the model writes it)")
     add("--minutes", type=float, metavar="M", help="a time limit (default: none)")
-    add("--tokens", type=count, default=DEFAULT_TOKENS, metavar="N", help="how much text (default: %(default)s)")
+    add("--tokens", type=count, metavar="N", help="how much text (default: 100000, or 300000 for dflash and dels)")
     add(
         "--exit-layer",
         type=count,
@@ -24,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layerskip", action="store_true", help="for echo: fine-tune the model itself, which changes its text")
     add("--full", action="store_true", help="with --layerskip: tune all weights instead of using LoRA")
+    for name, meaning in _DFLASH_SIZES.items():
+        about = f"for dflash: {meaning} (default: {DFLASH_DEFAULTS[name]})"
+        add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
+    add("--head", choices=HEADS, help="for dels (default: gru)")
+    add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")
     add("--seed", type=seed, default=0, help="default: 0")
     add("--overwrite", action="store_true", help="replace what DIR holds")
 
@@ -33,5 +48,6 @@ def run(options: argparse.Namespace) -> int:
     if os.environ.get("RANK", "0") == "0":
         for name, figure in figures.items():
             print(f"Held-out {name}: {figure['before']:.3f} before, {figure['after']:.3f} after")
-        print(f"Saved {'a changed model' if options.layerskip else 'the drafter'} in {options.output}")
+        saved = "a changed model" if options.layerskip else "the head" if options.method == "dels" else "the drafter"
+        print(f"Saved {saved} in {options.output}")
     return 0

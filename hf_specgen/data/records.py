@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..pretrained import first_sentence
+
 Records = Iterator[tuple[str, Any]]
 MOST_ROWS = 50_000  # of a data set, which may be endless
 _TITLE_ROWS = 10
@@ -150,8 +152,7 @@ def _dataset(name: str, config: str = "", split: str = "") -> Records:
         for number, row in enumerate(islice(splits[split], MOST_ROWS), start=1):
             yield f"{name}, row {number}", row
     except Exception as error:  # `datasets` has many kinds, and so have the libraries below it
-        cause = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
         raise OSError(
-            f"Cannot read the data set {name!r} ({cause}): check your connection and the name, "
+            f"Cannot read the data set {name!r} ({first_sentence(error)}): check your connection and the name, "
             "which is 'owner/name[:config[:split]]'."
         ) from error

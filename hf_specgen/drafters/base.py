@@ -4,6 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Generic, TypeVar
@@ -57,6 +58,7 @@ class Request:
 
     prompt: list[int]  # empty if the call was given embeddings
     encoder_inputs: dict[str, Tensor] | None = None
+    beside: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # runs a module on the target's kernels
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Outcome:
     path: list[int]  # accepted nodes, root first
     tokens: list[int]  # the token emitted after each of them
     logits: Tensor  # [nodes, vocabulary]: the target's, before any processor
+    features: Tensor | None = None  # [tokens, taps × width]: the tapped states of the path, or at first of the prompt
 
 
 class DraftState(CandidateGenerator, ABC):
@@ -117,6 +120,7 @@ class Drafter(ABC, Generic[Memory]):
     """Pass it to `generate` as `assistant_model`. Made by `load_drafter`."""
 
     exit_layer: int | None = None  # how many of the target's layers it wants to run ahead of the others
+    taps: tuple[int, ...] = ()  # which of the target's `hidden_states` it wants to read
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings

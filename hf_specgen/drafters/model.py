@@ -7,7 +7,8 @@ from typing import Any
 
 from ..target import Target, Unsupported, position_limit
 from ..target.session import Session
-from ..tree import Allowance, Children, Tree, grow_tree
+from ..tree import TYPICAL_ACCEPTANCE, Allowance, Children, Tree, grow_tree
+from .acceptance import AcceptanceRates
 from .base import Drafter, DraftState, Outcome, Request, Settings
 from .predictions import Prediction, top_predictions
 from .vocabulary import SharedVocabulary, TranslatedVocabulary
@@ -16,36 +17,6 @@ logger = logging.getLogger(__name__)
 TOP = 8
 BACKLOG = 8  # unread tokens that a draft's first pass takes along
 CATCH_UP_STEP = 128
-TYPICAL_ACCEPTANCE = 0.7  # of some child of a node, for judging a draft pass before it is run
-
-
-class AcceptanceRates:
-    """How often a drafted token is accepted, by its rank and the draft model's confidence."""
-
-    FADE = 1 - 1 / 256
-    FLOOR = 0.02  # processors can favour what the draft model rules out, and a rate of 0 could never rise
-
-    def __init__(self) -> None:
-        self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # hits, and the hits expected
-
-    def chance(self, rank: int, probability: float) -> float:
-        hits, expected = self._tallies.get(self._kind(rank, probability), (0.0, 0.0))
-        return min(max(probability, self.FLOOR) * (hits + 1) / (expected + 1), 0.99)
-
-    def learn(self, rank: int, probability: float, accepted: bool) -> None:
-        kind = self._kind(rank, probability)
-        hits, expected = self._tallies.get(kind, (0.0, 0.0))
-        self._tallies[kind] = (hits * self.FADE + accepted, expected * self.FADE + max(probability, self.FLOOR))
-
-    @property
-    def first_choice_fails(self) -> bool:
-        """More than luck would explain, as when a processor bans it."""
-        firsts = [tally for (rank, _), tally in list(self._tallies.items()) if rank == 0]
-        return sum(expected for _, expected in firsts) > 4 * (sum(hits for hits, _ in firsts) + 1)
-
-    @staticmethod
-    def _kind(rank: int, probability: float) -> tuple[int, int]:
-        return min(rank, 2), min(int(probability * 5), 4)
 
 
 class ModelDrafter(Drafter[AcceptanceRates]):
@@ -161,17 +132,12 @@ class ModelState(DraftState):
         for piece, probability in zip(*(prediction or ((), ())), strict=True):
             if (token := self._vocabulary.to_target(piece)) is not None:
                 merged[token] = merged.get(token, 0.0) + probability
-        offers = self._offers[path] = list(merged.items())
-        chances = [self._rates.chance(rank, probability) for rank, (_, probability) in enumerate(offers)]
-        if self._rates.first_choice_fails:
-            return sorted(zip(merged, chances, strict=True), key=lambda child: -child[1])
-        # Otherwise the model's own order stands, or two early misses would make a chain follow its second choice.
-        return list(zip(merged, sorted(chances, reverse=True), strict=True))
+        self._offers[path] = list(merged.items())
+        return self._rates.children(self._offers[path])
 
     def learn(self, outcome: Outcome) -> None:
         for depth, emitted in enumerate(outcome.tokens):
-            for rank, (token, probability) in enumerate(self._offers.get(tuple(outcome.tokens[:depth]), ())):
-                self._rates.learn(rank, probability, token == emitted)
+            self._rates.learn(self._offers.get(tuple(outcome.tokens[:depth]), ()), emitted)
         self._offers = {}
         if self._session is None:
             return

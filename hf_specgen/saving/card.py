@@ -14,6 +14,9 @@ _START, _END = "<!-- hf_specgen: rewritten on every save -->", "<!-- hf_specgen:
 _ABOUT = {
     "retrieval": "Tables for the retrieval drafter, after Token Recycling (arXiv 2408.08696).",
     "echo": "A drafter for ECHO's dual loop (arXiv 2609.17241), in which the model's own early layers rank drafts.",
+    "dflash": "A DFlash block drafter (arXiv 2602.06036), with trees as in DDTree (arXiv 2604.12989).",
+    "dels": "A local head for DeLS-Spec (arXiv 2607.07409), which corrects a DFlash drafter from left to right.",
+    "eagle3": "An EAGLE-3 drafter (arXiv 2503.01840).",
 }
 
 
@@ -23,7 +26,9 @@ def read_card(folder: Path) -> str | None:
 
 def drafter_card(contents: Contents, target: str, source: str, old: str | None) -> str:
     about = f"# A drafter for hf_specgen\n\n{_ABOUT[contents.method]} It does not change the text."
-    return _card(about, target, _usage(target or "MODEL", source), contents.training, old, "hf_specgen")
+    is_lone_head = set(contents.networks) == {"local_head"}
+    arguments = f'"A_DFLASH_DRAFTER", local_head={json.dumps(source)}' if is_lone_head else json.dumps(source)
+    return _card(about, target, _usage(target or "MODEL", arguments), contents.training, old, "hf_specgen")
 
 
 def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> str:
@@ -32,14 +37,14 @@ def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> st
         "hf_specgen. **This is a changed model: it writes other text than its base, and may be worse.** "
         "The base model's licence still applies."
     )
-    return _card(about, target, _usage("FOLDER_OR_HUB_ID", "echo"), training, old, "transformers")
+    return _card(about, target, _usage("FOLDER_OR_HUB_ID", '"echo"'), training, old, "transformers")
 
 
-def _usage(model: str, source: str) -> str:
+def _usage(model: str, arguments: str) -> str:
     return (
         "import hf_specgen\nfrom transformers import pipeline\n\n"
         f'generator = pipeline("text-generation", {json.dumps(model)})\n'
-        f"drafter = hf_specgen.load_drafter(generator.model, {json.dumps(source)})\n"
+        f"drafter = hf_specgen.load_drafter(generator.model, {arguments})\n"
         'print(generator([{"role": "user", "content": "Why is the sea salty?"}], assistant_model=drafter))'
     )
 

@@ -19,6 +19,11 @@ class Contents:
     tensors: dict[str, Tensor]
     options: dict[str, Any] = field(default_factory=dict)  # of `load_drafter`
     training: dict[str, Any] | None = None  # the command, the data and the held-out figures
+    networks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the configuration of each
+
+    def under(self, part: str) -> dict[str, Tensor]:
+        prefix = f"{part}."
+        return {name.removeprefix(prefix): one for name, one in self.tensors.items() if name.startswith(prefix)}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from .contents import Contents, TargetIdentity
 FORMAT_VERSION = 1
 MODEL_TYPE = "hf_specgen"
 CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
-METHODS = ("retrieval", "echo")
+METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3")
 _FINGERPRINT = "target.fingerprint"
 
 
@@ -29,11 +29,14 @@ def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_c
         "format_version": FORMAT_VERSION,
         "method": contents.method,
         "options": contents.options,
+        "networks": contents.networks,
         "target_model": target.name,
         "target_shape": target.shape,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "training": contents.training,
     }
+    if draft_model := (contents.training or {}).get("draft_model"):
+        config["draft_model"] = draft_model
     return {
         WEIGHTS: weights,
         CARD: drafter_card(contents, target.name, source, old_card).encode(),
@@ -41,7 +44,7 @@ def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_c
     }
 
 
-def check_destination(folder: Path, overwrite: bool, for_tuned_model: bool = False) -> None:
+def check_destination(folder: Path, overwrite: bool, mark: str | None = None) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise OSError(f"Cannot write to {str(folder)!r}: name a folder that you may create or write to.")
@@ -49,17 +52,17 @@ def check_destination(folder: Path, overwrite: bool, for_tuned_model: bool = Fal
     def existing(name: str) -> bytes | None:
         return (folder / name).read_bytes() if (folder / name).exists() else None
 
-    check_replaceable(str(folder), existing, overwrite, for_tuned_model)
+    check_replaceable(str(folder), existing, overwrite, mark)
 
 
 def check_replaceable(
-    place: str, existing: Callable[[str], bytes | None], overwrite: bool, for_tuned_model: bool = False
+    place: str, existing: Callable[[str], bytes | None], overwrite: bool, mark: str | None = None
 ) -> None:
-    """Only an earlier result of the same kind is ever replaced."""
+    """Only an earlier result of the same kind is ever replaced. All but drafters have a `mark` in their config."""
     content = existing(CONFIG)
-    config = _parsed(content or b"")
-    if for_tuned_model:
-        is_ours = "echo_exit_layer" in config
+    config = parsed_config(content or b"")
+    if mark is not None:
+        is_ours = mark in config
     else:  # a damaged drafter may be replaced too
         is_ours = config.get("model_type") == MODEL_TYPE or (not config and existing(WEIGHTS) is not None)
     if (content is not None and not is_ours) or existing("adapter_config.json") is not None:
@@ -74,13 +77,13 @@ def save_drafter(contents: Contents, target: TargetIdentity, path: str | os.Path
     write_all_atomically(folder, drafter_files(contents, target, "FOLDER_OR_HUB_ID", read_card(folder)))
 
 
-def read_drafter(name: str, fetch: Callable[[str], bytes | None], model: Any) -> Contents | None:
-    """None if what is saved there is no drafter of ours. `fetch` gives a file's content if it is there."""
-    content = fetch(CONFIG) or b""
-    config = _parsed(content)
+def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> Contents | None:
+    """None if what is saved there is no drafter of ours."""
+    content = path.read_bytes() if (path := find(CONFIG)) else b""
+    config = parsed_config(content)
     damaged = f"The drafter in {name!r} is damaged (%s): copy, download or train it again."
     if config.get("model_type") != MODEL_TYPE:
-        if not config and (MODEL_TYPE.encode() in content or fetch(WEIGHTS) is not None):
+        if not config and (MODEL_TYPE.encode() in content or find(WEIGHTS) is not None):
             raise ValueError(damaged % f"its {CONFIG} is missing or not whole")
         return None
     version = config.get("format_version")
@@ -89,23 +92,25 @@ def read_drafter(name: str, fetch: Callable[[str], bytes | None], model: Any) ->
     kinds = {"format_version": int, "method": str, "options": dict, "target_model": str, "target_shape": str}
     if bad := [key for key, kind in kinds.items() if not isinstance(config.get(key), kind)]:
         raise ValueError(damaged % f"its {CONFIG} has no valid {bad[0]}")
-    weights = fetch(WEIGHTS)
-    if weights is None:
+    if not isinstance(networks := config.get("networks", {}), dict):
+        raise ValueError(damaged % f"its {CONFIG} has no valid networks")
+    if (path := find(WEIGHTS)) is None:
         raise ValueError(damaged % f"{WEIGHTS} is missing, or could not be fetched")
-    if hashlib.sha256(weights).hexdigest() != config.get("weights_sha256"):
+    if hashlib.sha256(weights := path.read_bytes()).hexdigest() != config.get("weights_sha256"):
         raise ValueError(damaged % f"{WEIGHTS} is truncated or changed")
     tensors = safetensors.torch.load(weights)
     made_for = TargetIdentity(config["target_model"], config["target_shape"], tensors.pop(_FINGERPRINT))
     if not made_for.is_kin_of(own := TargetIdentity.of(model)):
         this = "one with other weights" if own.shape == made_for.shape else own.shape
+        remedy = "find a drafter" if config["method"] == "eagle3" else f"run `hf-specgen train {config['method']}`"
         raise ValueError(
             f"The drafter in {name!r} was made for {made_for.name or 'another model'}, {made_for.shape}, and this is "
-            f"{this}: load that model, or run `hf-specgen train {config['method']}` for this one."
+            f"{this}: load that model, or {remedy} for this one."
         )
-    return Contents(config["method"], tensors, config["options"], config.get("training"))
+    return Contents(config["method"], tensors, config["options"], config.get("training"), networks)
 
 
-def _parsed(content: bytes) -> dict[str, Any]:
+def parsed_config(content: bytes) -> dict[str, Any]:
     try:
         config = json.loads(content)
     except ValueError:

@@ -53,6 +53,8 @@ class LayerGate:
             self._skipped, self._edits = (), {}
 
     def _run(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if index == 0 and 0 in self._edits:
+            self._edits[0](args[0] if args else kwargs["hidden_states"])  # the embeddings can be seen, not replaced
         if index in self._skipped:
             states = args[0] if args else kwargs["hidden_states"]
             output = states if (extras := self._extras[index]) is None else (states, *[None] * extras)

@@ -1,10 +1,10 @@
 """One request's use of a model and its cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,11 @@ from . import stock
 from .capabilities import position_limit
 from .hooks import HookWatch
 from .layers import layer_count
+from .taps import Taps
+from .view import make_view
 
-Running = Callable[[], AbstractContextManager[None]]
+if TYPE_CHECKING:
+    from ..kernels.cpu.operators import CpuOperators
 
 
 @dataclass
@@ -48,11 +51,14 @@ class Session(ABC):
     branches: bool  # whether it takes trees, or only chains
     rows_can_part: bool  # whether rows may keep paths of different lengths
 
-    def __init__(self, call: stock.Call, running: Running, watch: HookWatch) -> None:
+    def __init__(self, call: stock.Call, operators: "CpuOperators | None", watch: HookWatch) -> None:
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
         self.depth, self.layer_passes = layer_count(call.model), 0
-        self._running, self.watch = running, watch
+        self._operators, self.watch = operators, watch
+        self._running: Callable[[], AbstractContextManager[None]] = operators.running if operators else nullcontext
+        self._taps: Taps | None = None
+        self._views: dict[Any, Any] = {}
         self.vocabulary_size = 0  # known after the prefill
         self._prefill_outputs: Any = None
         self._limit = position_limit(call.model)
@@ -62,6 +68,29 @@ class Session(ABC):
         """The most nodes that the next pass may hold in a row."""
         left = self._limit - self.context
         return min(left, MAX_NODES) if left > 0 else MAX_NODES  # past the limit, it was only advice
+
+    def tap(self, indices: Sequence[int]) -> None:
+        """From now on, collect these of the model's `hidden_states`."""
+        self._taps = Taps(self.model, indices)
+        self.model = self._taps.model
+
+    def features_along(self, paths: Sequence[Sequence[int]], nodes: int | None) -> list[Tensor | None]:
+        """Each row's tapped states from the last pass of so many `nodes` or, given None, from its unpadded prompt."""
+        if self._taps is None or (found := self._taps.take()) is None:
+            return [None] * len(paths)
+        if nodes is not None:
+            return [row[-nodes:][list(path)] for row, path in zip(found, paths, strict=True)]
+        if (mask := self.call.attention_mask) is None or mask.shape[1] < found.shape[1]:
+            return list(found)
+        return [row[seen] for row, seen in zip(found, mask[:, -found.shape[1] :].to(found.device).bool(), strict=True)]
+
+    @contextmanager
+    def beside(self, module: Any) -> Iterator[Any]:
+        """A drafter's own module, on the same kernels as the model."""
+        if self._operators is not None and module not in self._views:
+            self._views[module] = make_view(module, self._operators, None)
+        with self._running():
+            yield self._views.get(module, module)
 
     def prefill(self) -> Scores:
         self.layer_passes += self.depth

@@ -19,6 +19,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
+from transformers.utils.output_capturing import selected_hidden_states
 
 from ..tree import MAX_NODES
 
@@ -209,6 +210,11 @@ def one_step_on(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[
     return model._update_model_kwargs_for_generation(
         outputs, dict(model_kwargs), is_encoder_decoder=model.config.is_encoder_decoder
     )
+
+
+def chosen_hidden_states(option: Any) -> list[int] | None:
+    """The indices that `output_hidden_states` names, or None if it only says yes or no."""
+    return selected_hidden_states(option)
 
 
 def attention_backend(model: Any) -> str:

@@ -3,8 +3,7 @@
 import hashlib
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -86,6 +85,20 @@ class Target:
             return False
         return isinstance(self.open(self._own_call(sample_tokens(self.model, 2), None), exit_layer), SplitSession)
 
+    def can_tap(self, indices: Sequence[int]) -> bool:
+        """Whether these `hidden_states` can be had. A model that cannot speculate is never asked for them."""
+        if self.warm_up(timed=False):
+            return True
+
+        def trial() -> bool:
+            call = self._own_call(sample_tokens(self.model, 2), None)
+            session = self._session(self._session_kind(call), call)
+            session.tap(indices)
+            session.prefill()
+            return session.features_along([[0]], None)[0] is not None
+
+        return self._once(("taps", *indices), trial)
+
     def pass_cost(self, call: stock.Call) -> PassCost:
         kind = self._session_kind(call)
 
@@ -154,8 +167,7 @@ class Target:
         self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None, **options: Any
     ) -> Session:
         model = make_view(self.model, self._operators, watch) if self._viewable else self.model
-        running = nullcontext if self._operators is None else self._operators.running
-        session = kind(call.on(model), running, watch or HookWatch(), **options)
+        session = kind(call.on(model), self._operators, watch or HookWatch(), **options)
         if self._has_unwatched_hooks:
             session.rows_can_part = False  # such a hook may treat rows by their index
         return session

@@ -20,6 +20,7 @@ from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe
 
+LAYERSKIP_MARK = "echo_exit_layer"  # in the tuned model's config
 TOKENS_PER_STEP = 384
 MOST_DROPOUT = 0.2
 
@@ -78,7 +79,7 @@ class LayerSkip(Recipe):
         model = self.tuned.merge_and_unload() if hasattr(self.tuned, "merge_and_unload") else self.tuned
         model.config.echo_exit_layer = self._exit_layer
         output = self.job.output
-        check_destination(output, overwrite, for_tuned_model=True)
+        check_destination(output, overwrite, LAYERSKIP_MARK)
         with staged(output) as stage:
             model.to(self._dtype).save_pretrained(stage)
             self.job.tokenizer.save_pretrained(stage)

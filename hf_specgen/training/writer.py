@@ -4,7 +4,7 @@ import copy
 import warnings
 from typing import Any
 
-from ..chat import encode, generate_arguments
+from ..chat import encode, generate_arguments, through_end
 from ..generation import FallbackWarning
 from ..loading import load_drafter
 from ..target import position_limit
@@ -43,7 +43,4 @@ class Writer:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)
             output = self._model.generate(**arguments, assistant_model=self._kernels, return_dict_in_generate=False)
-        return [self._through_end(row) for row in output[:, arguments["input_ids"].shape[1] :].tolist()]
-
-    def _through_end(self, tokens: list[int]) -> list[int]:
-        return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))]
+        return [through_end(row, self._ends) for row in output[:, arguments["input_ids"].shape[1] :].tolist()]

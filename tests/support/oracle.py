@@ -8,6 +8,7 @@ import torch
 import hf_specgen
 from hf_specgen.target import layer_count
 
+from .networks import network_drafter
 from .scripted import ScriptedDrafter
 
 
@@ -24,6 +25,16 @@ def _from_model(make, **options):
     return lambda model, texts: hf_specgen.load_drafter(model, make(model), **options)
 
 
+def _from_network(method, **options):
+    """Its weights are random, but it can only draft the first tokens of the text, so some drafts are right."""
+
+    def make(model, texts):
+        tokens = sorted({5, *(token for text in texts for token in text[1:7])})
+        return network_drafter(method, model, tokens, taps=[2], budget=12, **options)
+
+    return make
+
+
 # Every lossless drafter belongs here. Each is made from the model and the new tokens of plain decoding.
 DRAFTERS = {
     "retrieval": lambda model, texts: hf_specgen.load_drafter(model, budget=12),
@@ -33,9 +44,13 @@ DRAFTERS = {
     ),
     "perfect-model": _from_model(copy.deepcopy, budget=12),
     "fair-model-chain": _from_model(blurred, budget=4, shape="chain"),
+    "dflash": _from_network("dflash"),
+    "dels-retrieval": _from_network("dels", retrieval=True),
+    "eagle3": _from_network("eagle3"),
     "scripted": lambda model, texts: ScriptedDrafter(model, texts),
     "useless": lambda model, texts: ScriptedDrafter(model, texts, quality=0, shape="chain"),
 }
+NETWORKS = ("dflash", "dels-retrieval", "eagle3")
 
 
 class Oracle:
@@ -53,6 +68,10 @@ class Oracle:
             )
 
         plain = run()
+        if self.name in NETWORKS and model.config.is_encoder_decoder:
+            with pytest.raises(ValueError, match="needs a decoder-only model"):
+                DRAFTERS[self.name](model, [])
+            return plain
         texts = plain.sequences[:, self._prompt_length(model, arguments) :].tolist()
         drafter = DRAFTERS[self.name](model, texts)
         if fallback:

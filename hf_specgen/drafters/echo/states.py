@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from math import sqrt
 
-from ...tree import Allowance, Children, Tree
+from ...tree import Allowance, Tree
 from ..base import Outcome, Request
 from ..predictions import Prediction, top_predictions
 from ..retrieval.drafter import RetrievalState
@@ -31,7 +31,7 @@ class EchoState(RetrievalState):
         self._agreement = agreement
         # These two last for one round.
         self._explored: dict[Context, Prediction] = {}
-        self._expanded: dict[Context, Children] = {}
+        self._expanded: dict[Context, list[tuple[int, float]]] = {}
 
     @abstractmethod
     def to_explore(self, allowance: Allowance, width: int, buffer: int) -> Tree:
@@ -57,9 +57,9 @@ class EchoState(RetrievalState):
         self._learn(outcome, contexts, predictions)
         self._explored, self._expanded = {}, {}
 
-    def _children(self, context: Context) -> Children:
+    def children(self, context: Context) -> list[tuple[int, float]]:
         if context not in self._expanded:
-            self._expanded[context] = super()._children(context)
+            self._expanded[context] = super().children(context)
         return self._expanded[context]
 
     def _gather(self, context: Context) -> tuple[Situation, Evidence, float]:

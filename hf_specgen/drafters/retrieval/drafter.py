@@ -69,11 +69,11 @@ class RetrievalState(DraftState):
             (node,) = nodes
             if node:
                 contexts[node] = (*contexts[tree.parents[node]], tree.tokens[node])
-            return [self._children(contexts[node])]
+            return [self.children(contexts[node])]
 
         return grow_tree(before[-1], expand, allowance)
 
-    def _children(self, context: Context) -> Children:
+    def children(self, context: Context) -> list[tuple[int, float]]:
         return blend(self._memory.trust.weigh(*self._gather(context)), MOST_CHILDREN)
 
     def learn(self, outcome: Outcome) -> None:

@@ -1,0 +1,42 @@
+"""Write a DFlash drafter in the speculators format, which vLLM serves."""
+
+import argparse
+from pathlib import Path
+
+from ..export import EXPORT_MARK, export_drafter
+from ..formats import Checkpoint
+from ..loading import load_drafter
+from ..pretrained import file_finder, load_model
+from ..saving import check_destination
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--drafter", required=True, metavar="SOURCE", help="the folder or Hub id of a DFlash drafter")
+    add("--output", required=True, metavar="DIR")
+    add("--model", metavar="ID", help="the model that it drafts for (default: the one that it was trained on)")
+    add("--overwrite", action="store_true", help="replace an earlier export in DIR")
+
+
+def run(options: argparse.Namespace) -> int:
+    folder = Path(options.output).expanduser()
+    check_destination(folder, options.overwrite, EXPORT_MARK)
+    config = Checkpoint(options.drafter, file_finder(options.drafter)).config
+    if not config:
+        raise FileNotFoundError(f"No drafter was found at {options.drafter!r}: give what `train dflash` saved.")
+    if config.get("method", "dflash") != "dflash":
+        raise ValueError(
+            f"{options.drafter!r} holds a {config['method']} drafter, which the speculators format has no place for: "
+            "give what `train dflash` saved."
+        )
+    if not (name := options.model or config.get("target_model")):
+        raise ValueError(f"{options.drafter!r} does not name its model: add `--model`.")
+    try:
+        model = load_model(name)
+    except OSError as error:
+        if options.model:
+            raise
+        raise OSError(f"The drafter's model, {name!r}, could not be loaded: say where it is with `--model`.") from error
+    export_drafter(load_drafter(model, options.drafter, budget=1, kernels=False), model, folder, options.overwrite)
+    print(f"Saved the drafter in {options.output}. To serve it: vllm serve {options.output}")
+    return 0

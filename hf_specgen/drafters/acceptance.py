@@ -1,0 +1,41 @@
+"""How often a drafted token is accepted, by its rank and the drafter's confidence."""
+
+from collections.abc import Sequence
+
+Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
+
+
+class AcceptanceRates:
+    FADE = 1 - 1 / 256
+    FLOOR = 0.02  # processors can favour what the drafter rules out, and a rate of 0 could never rise
+
+    def __init__(self) -> None:
+        self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # hits, and the hits expected
+
+    def children(self, offers: Offers) -> list[tuple[int, float]]:
+        tokens = [token for token, _ in offers]
+        chances = [self._chance(rank, probability) for rank, (_, probability) in enumerate(offers)]
+        if self._first_choice_fails():
+            return sorted(zip(tokens, chances, strict=True), key=lambda child: -child[1])
+        # Otherwise the drafter's own order stands, or two early misses would make a chain follow its second choice.
+        return list(zip(tokens, sorted(chances, reverse=True), strict=True))
+
+    def learn(self, offers: Offers, emitted: int) -> None:
+        for rank, (token, probability) in enumerate(offers):
+            kind = self._kind(rank, probability)
+            hits, expected = self._tallies.get(kind, (0.0, 0.0))
+            hoped = max(probability, self.FLOOR)
+            self._tallies[kind] = (hits * self.FADE + (token == emitted), expected * self.FADE + hoped)
+
+    def _chance(self, rank: int, probability: float) -> float:
+        hits, expected = self._tallies.get(self._kind(rank, probability), (0.0, 0.0))
+        return min(max(probability, self.FLOOR) * (hits + 1) / (expected + 1), 0.99)
+
+    def _first_choice_fails(self) -> bool:
+        """More than luck would explain, as when a processor bans it."""
+        firsts = [tally for (rank, _), tally in list(self._tallies.items()) if rank == 0]
+        return sum(expected for _, expected in firsts) > 4 * (sum(hits for hits, _ in firsts) + 1)
+
+    @staticmethod
+    def _kind(rank: int, probability: float) -> tuple[int, int]:
+        return min(rank, 2), min(int(probability * 5), 4)

@@ -1,0 +1,51 @@
+"""DFlash: one pass drafts a whole block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...models.dflash import Blocks
+from ..predictions import Prediction, exact_predictions
+from .drafter import Forecast, NetworkDrafter, NetworkState
+from .ranking import Path
+
+
+class DFlashDrafter(NetworkDrafter):
+    """DFlash (arXiv 2602.06036) with `shape="chain"`, and DDTree (arXiv 2604.12989) otherwise. Lossless.
+
+    The rows of a batch share one pass of the network.
+    """
+
+    method = "dflash"
+
+    def keys_values(self, network: Any, features: Tensor, following: list[int], first: int) -> Tensor:
+        return network.read(features, first)
+
+    def forecasts(self, modules: Any, states: Sequence[NetworkState]) -> list[Forecast]:
+        device = modules.network.fc.weight.device
+        places = torch.tensor([[[state.context.end], [state.tokens[-1]]] for state in states], device=device)
+        texts = [
+            Blocks(state.context.keys_values, state.context.first, *place)
+            for state, place in zip(states, places, strict=True)
+        ]
+        logits = modules.head(modules.network(texts, self.borrowed).to(modules.head.weight))
+        return [self._forecast(block) for block in logits.float()]
+
+    def _forecast(self, logits: Tensor) -> Forecast:
+        return SlotForecast(logits, self.draft_tokens)
+
+
+class SlotForecast:
+    """A slot predicts the same whichever tokens come before it."""
+
+    width = 1
+
+    def __init__(self, logits: Tensor, tokens: Tensor | None) -> None:
+        self.depth, self._logits, self._tokens = len(logits), logits, tokens
+        self._slots: list[Prediction] = []
+
+    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
+        self._slots = self._slots or exact_predictions(self._logits, count, self._tokens)
+        return [self._slots[len(path)] for path in paths]

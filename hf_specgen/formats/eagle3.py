@@ -1,0 +1,57 @@
+"""EAGLE-3 in the dialects of its authors (and SpecForge) and of speculators."""
+
+from typing import Any
+
+from ..models.assembly import assemble
+from ..models.eagle3 import Eagle3, Eagle3Config
+from ..target import layer_count
+from .checkpoint import Checkpoint
+from .common import layer_config, vocabulary_and_weights
+
+_SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
+    config, depth = checkpoint.config, layer_count(model)
+    if config.get("speculators_model_type") == "eagle3":
+        layers = checkpoint.setting(config, "transformer_layer_config", dict)
+        prefix, taps = "layers.0.", checkpoint.setting(config, _TAPS, list, None)
+        draft_size = checkpoint.setting(config, "draft_vocab_size", int, 32000)
+    elif _is_flat(checkpoint):
+        layers, prefix = config, "midlayer."
+        after_layers = checkpoint.setting(checkpoint.setting(config, "eagle_config", dict, {}), _TAPS, list, None)
+        taps = after_layers and [index + 1 for index in after_layers]
+        draft_size = checkpoint.setting(config, "draft_vocab_size", int, None)
+    else:
+        return None
+    if checkpoint.setting(layers, "num_hidden_layers", int, 1) != 1:
+        raise checkpoint.unsupported("more than one EAGLE-3 layer")
+    if "sliding_attention" in (layers.get("layer_types") or ()):
+        raise checkpoint.unsupported("a sliding window in EAGLE-3")
+    layer = layer_config(checkpoint, layers, head_norms=layers.get("model_type", "qwen3") == "qwen3")
+    size = checkpoint.setting(layers, "vocab_size", int)
+    vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, scaled_embedding=False)
+    if not vocabulary.own_head and (prefix == "midlayer." or vocabulary.draft_size):  # it was trained, not borrowed
+        raise ValueError(f"{checkpoint.name!r} lacks the tensor lm_head.weight: download it again.")
+    found = Eagle3Config(
+        layer,
+        vocabulary,
+        taps or [2, depth // 2, depth - 3],
+        checkpoint.setting(config, "target_hidden_size", int, layer.hidden_size),
+        *(checkpoint.setting(config, name, bool, False) for name in _SWITCHES),
+    )
+    return assemble(Eagle3, found, weights, checkpoint.name, lambda name: name.replace("layers.0.", prefix))
+
+
+def _is_flat(checkpoint: Checkpoint) -> bool:
+    """Its configuration may be just that of a Llama with one layer."""
+    config = checkpoint.config
+    if "speculators_model_type" in config:
+        return False
+    if "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures")):
+        return True
+    try:
+        return config.get("num_hidden_layers") == 1 and any(name.startswith("midlayer.") for name in checkpoint.tensors)
+    except (OSError, ValueError):  # loading it as a language model will say what is wrong
+        return False

@@ -1,0 +1,31 @@
+"""The embedding and the output head, for drafting networks that have none of their own."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor
+
+from ..models.vocabulary import Borrowed, linear_of
+
+
+def lend(model: Any) -> Borrowed:
+    """The weights themselves, without the modules: users' hooks must not fire for drafts."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table, weight = _weight(embedding), _weight(head)
+    if model.config.is_encoder_decoder or table is None or weight is None or table.shape[1] != weight.shape[1]:
+        raise ValueError(
+            f"This drafter needs a decoder-only model whose embedding and head are unquantised and equally wide, "
+            f"which this {type(model).__name__} is not: use the default drafter."
+        )
+    return Borrowed(table, float(getattr(embedding, "embed_scale", 1.0)), linear_of(weight, _weight(head, "bias")))
+
+
+def _weight(module: Any, name: str = "weight") -> Tensor | None:
+    weight = getattr(module, name, None)
+    if not isinstance(weight, Tensor) or not weight.is_floating_point():
+        return None
+    if weight.is_meta:  # offloaded
+        with align_module_device(module), torch.no_grad():
+            return getattr(module, name).clone()
+    return weight

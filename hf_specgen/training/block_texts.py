@@ -1,0 +1,64 @@
+"""Texts with the target's states at every token, as a block drafter learns from them and is judged on them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..models.dflash import Blocks, DFlash
+from ..target.exits import Exits
+from .corpus import Text
+from .job import Job
+from .recipe import read_texts
+from .shards import Shard
+
+TOP = 8
+
+
+class BlockTexts:
+    """`features`, `last` and `likely` have one row for each token of the joined texts."""
+
+    def __init__(self, job: Job, name: str, texts: Sequence[Text], taps: Sequence[int], exits: Exits) -> None:
+        self._device = job.model.device
+
+        def read(text: Text) -> Shard:
+            layers = sorted({*taps, exits.depth})
+            found = exits.states(torch.tensor([text.tokens], device=self._device), layers)
+            states = {layer: one[0] for layer, one in zip(layers, found, strict=True)}
+            logits = exits.logits(states[exits.depth])
+            return {
+                "features": torch.cat([states[tap] for tap in taps], dim=-1).bfloat16(),
+                "last": states[exits.depth].bfloat16(),
+                "likely": logits.topk(min(TOP, logits.shape[1])).indices,
+                "lengths": torch.tensor([len(text.tokens)]),
+            }
+
+        seen = read_texts(job, name, texts, read)
+        self.features, self.last, self.likely = seen["features"], seen["last"], seen["likely"]
+        self.texts = texts[: len(seen["lengths"])]  # time may have run out
+        self.starts = [0, *seen["lengths"].cumsum(dim=0).tolist()]
+        self.tokens = torch.tensor([token for text in self.texts for token in text.tokens])
+
+    def blocks(self, network: DFlash, index: int, anchors: Tensor, scale: Tensor | float = 1.0) -> Blocks:
+        start = self.starts[index]
+        features = self.features[start : start + int(anchors.max())].to(network.fc.weight) / scale
+        return Blocks(
+            network.read(features, 0), 0, anchors.to(self._device), self.tokens[start + anchors].to(self._device)
+        )
+
+    def places(self, index: int, anchors: Tensor, drafts: int) -> tuple[Tensor, Tensor]:
+        """For [anchors, drafts]: the row whose prediction each draft guesses, and whether the text gets that far."""
+        rows, last = self.starts[index] + anchors[:, None] + torch.arange(drafts), self.starts[index + 1] - 2
+        return rows.clamp(max=last), rows <= last
+
+    def answers(self) -> Iterator[tuple[int, Tensor]]:
+        """Each text's index, with the anchors that decoding its answer could meet."""
+        for index, text in enumerate(self.texts):
+            first = max(min(text.prompt_length, len(text.tokens) - 2), 1)
+            if first < len(text.tokens) - 1:
+                yield from ((index, anchors) for anchors in torch.arange(first, len(text.tokens) - 1).split(256))
+
+
+def tokens_per_pass(hits: Tensor) -> float:
+    """Of a chain, from [blocks, drafts] that say which drafts equal the text."""
+    return 1 + hits.float().cumprod(dim=1).sum().item() / max(len(hits), 1)

@@ -1,0 +1,57 @@
+"""First weights for a DFlash network. From random ones, a short run would spend itself on learning where to look."""
+
+import torch
+from torch import Tensor, nn
+
+from ..models.dflash import DFlash
+from ..models.vocabulary import Borrowed
+
+_MASK, _ANCHOR, _CONTEXT = range(3)
+
+
+@torch.no_grad()
+def initialise(network: DFlash, borrowed: Borrowed, features: Tensor, tokens: Tensor) -> None:
+    """`features` and `tokens` are samples of the training text."""
+    for module in network.modules():
+        if isinstance(module, nn.Linear):
+            module.weight.normal_(0, 0.5 * module.in_features**-0.5)
+    head_size = borrowed.head.weight[tokens].float().std(dim=0).square().mean().sqrt()
+    network.norm.weight.fill_(min(1.0, 2 / head_size.item() / network.fc.out_features**0.5))
+
+    first = network.layers[0]
+    mask = tokens.new_full((len(tokens),), network.config.mask_token)
+    kinds = [first.input_layernorm(network.embed(one, borrowed)) for one in (mask, tokens)]
+    detectors = _detectors([*kinds, network.hidden_norm(network.fc(features))])
+    queries, keys = _patterns(network)
+    for projection, added in ((first.self_attn.q_proj, queries), (first.self_attn.k_proj, keys)):
+        projection.weight.mul_(0.4).add_(added.flatten(1).T @ detectors)
+
+
+def _detectors(kinds: list[Tensor]) -> Tensor:
+    """For each kind of input, a direction along which it measures 1 and the others 0."""
+    inputs = torch.cat(kinds).float()
+    wanted = torch.block_diag(*(inputs.new_ones(len(kind), 1) for kind in kinds))
+    ridge = 0.02 * len(inputs) * torch.eye(inputs.shape[1], device=inputs.device)
+    return torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ wanted).T
+
+
+def _patterns(network: DFlash) -> tuple[Tensor, Tensor]:
+    """Queries and keys, [kinds, heads, head size], with which masks look at the anchor or at the latest context.
+
+    Equal values in channels that turn a little from token to token favour near keys. The slowest
+    channel hardly turns, so its sign can rule a kind out.
+    """
+    layer, frequencies = network.config.layer, network.rotary.frequencies
+    heads, slowest = layer.num_attention_heads, layer.head_dim // 2 - 1
+    queries, keys = torch.zeros(2, 3, heads, layer.head_dim)
+    for head in range(heads):
+        wanted = _ANCHOR if head < heads / 2 else _CONTEXT
+        fastest = (2.5 if wanted == _CONTEXT and head % 3 else 1.5) / network.config.block_size
+        turning = ((frequencies <= fastest) & (frequencies > fastest / 3)).float()
+        queries[_MASK, head, : slowest + 1] = keys[wanted, head, : slowest + 1] = turning
+        queries[_MASK, head, slowest], keys[:, head, slowest] = 0.5, -1.0
+        keys[wanted, head, slowest] = 0.5
+    queries[_ANCHOR] = queries[_MASK]
+    scale = layer.head_dim**0.5
+    device = network.fc.weight.device
+    return tuple(scale * nn.functional.normalize(one, dim=-1).to(device) for one in (queries, keys))  # type: ignore[return-value]

@@ -1,0 +1,126 @@
+"""`train dflash`: a block drafter learns the frozen model's predictions for the next few tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.dflash import DFlash, DFlashConfig
+from ..models.layers import LayerConfig
+from ..models.vocabulary import VocabularyConfig
+from ..saving import Contents, TargetIdentity, save_drafter
+from ..saving.networks import in_16_bits, with_network
+from ..target import layer_count, position_limit
+from ..target.exits import Exits
+from ..target.lending import lend
+from .block_texts import BlockTexts, tokens_per_pass
+from .corpus import Corpus
+from .dflash_start import initialise
+from .job import Job
+from .recipe import Figures, Recipe
+from .sampled_softmax import SampledSoftmax
+
+TEXTS, ANCHORS, EPOCHS = 4, 48, 4
+TEMPERATURE = 0.7  # that of the written text, so that every slot learns the same model
+
+
+class DistilDFlash(Recipe):
+    learning_rate = 2e-3
+    weight_decay = 0.05
+
+    def __init__(self, job: Job, corpus: Corpus, layers: int, block_size: int, draft_vocabulary: int) -> None:
+        super().__init__(job, corpus)
+        self._exits, self._borrowed, device = Exits(job.model), lend(job.model), job.model.device
+        taps = spread_taps(layer_count(job.model))
+        self._held_out = BlockTexts(job, "held-out", corpus.held_out, taps, self._exits)
+        self._seen = seen = BlockTexts(job, "training", corpus.training, taps, self._exits)
+        self.tokens = len(seen.tokens)
+        self._anchors = torch.tensor([len(text.tokens) - corpus.opening - 2.0 for text in seen.texts]).clamp(min=0)
+        if not self._anchors.any():
+            raise ValueError("The texts are too short to hold a block: give texts of at least three tokens.")
+        self.steps = max(EPOCHS * int(self._anchors.sum()) // (TEXTS * ANCHORS), 16)
+
+        size = len(self._borrowed.head.weight)
+        counts = seen.likely.flatten().bincount(minlength=size) + 4 * seen.tokens.bincount(minlength=size)
+        self._softmax = SampledSoftmax(counts, draft_vocabulary)
+        drafted = self._softmax.covered.nonzero()[:, 0]
+        config = DFlashConfig(
+            _layer_like(job.model, self._borrowed.embedding.shape[1]),
+            VocabularyConfig(size, len(drafted) if len(drafted) < size else None),
+            taps,
+            block_size,
+            mask_token=_plain_unused_token(counts, self._borrowed.embedding),
+            windows=[None] * layers,
+        )
+        with job.seeded(2):
+            self.network = DFlash(config).to(device)
+            if config.vocabulary.draft_size is not None:
+                self.network.d2t.copy_(drafted - torch.arange(len(drafted)))
+            sample = torch.randint(self.tokens, (4096,))
+            features = seen.features[sample].to(device).float()
+            # Channels differ in size by thousands of times. This evens them out, and is folded into `fc` on saving.
+            self._scale = features.abs().quantile(0.75, dim=0) + 1e-3
+            initialise(self.network, self._borrowed, features / self._scale, seen.tokens[sample].to(device))
+
+    def forward(self) -> Tensor:
+        seen, config, device = self._seen, self.network.config, self.job.model.device
+        texts, places = [], []
+        for index in torch.multinomial(self._anchors, TEXTS, replacement=True).tolist():
+            anchors = torch.randperm(int(self._anchors[index]))[:ANCHORS] + self.corpus.opening + 1
+            texts.append(seen.blocks(self.network, index, anchors, self._scale))
+            places.append(seen.places(index, anchors, config.drafts))
+        rows, within_text = (torch.cat(part) for part in zip(*places, strict=True))
+        rows, of_draft = rows.unique(return_inverse=True)
+        tokens, offsets = (one.to(device) for one in self._softmax.draw(seen.likely[rows]))
+        with torch.no_grad():
+            teacher = self._exits.logits(seen.last[rows].to(device), tokens) / TEMPERATURE
+            wanted = (teacher + offsets).softmax(dim=-1)[of_draft.flatten()]
+        states = self.network(texts, self._borrowed).flatten(0, 1)
+        logits = torch.addmm(offsets, states, self._borrowed.head.weight[tokens].float().T)
+        # Later drafts count only when all earlier ones are right.
+        weights = (within_text * torch.exp(-torch.arange(config.drafts) * 3 / config.block_size)).flatten().to(device)
+        losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
+        return (losses * weights).sum() / weights.sum()
+
+    @torch.no_grad()
+    def evaluate(self, is_trained: bool) -> Figures:
+        held, network = self._held_out, self.network
+        head, tokens = network.head(self._borrowed), network.draft_tokens()
+        hits, agreements = [torch.zeros(0, network.config.drafts)], [torch.zeros(0)]
+        for index, anchors in held.answers():
+            states = network([held.blocks(network, index, anchors, self._scale)], self._borrowed)
+            best = head(states.to(head.weight)).argmax(dim=-1)
+            drafts = (best if tokens is None else tokens[best]).cpu()
+            rows, within_text = held.places(index, anchors, network.config.drafts)
+            hits.append((drafts == held.tokens[rows + 1]) & within_text)
+            agreements.append(drafts[:, 0] == held.likely[rows[:, 0], 0])
+        return {
+            "agreement of the first draft": torch.cat(agreements).mean().nan_to_num().item(),
+            "tokens per pass of a chain": tokens_per_pass(torch.cat(hits)),
+        }
+
+    def save(self, training: dict[str, Any], overwrite: bool) -> None:
+        weights = self.network.state_dict()
+        weights["fc.weight"] = weights["fc.weight"] / self._scale
+        contents = with_network(Contents("dflash", {}, training=training), self.network, in_16_bits(weights))
+        save_drafter(contents, TargetIdentity.of(self.job.model), self.job.output, overwrite)
+
+
+def spread_taps(depth: int) -> list[int]:
+    """Late layers say most about the next tokens. The last is left out: Transformers returns it normalised."""
+    return sorted({max(1, min(round(depth * share), depth - 1)) for share in (0.1, 0.5, 0.75, 1.0)})
+
+
+def _layer_like(model: Any, width: int) -> LayerConfig:
+    """Every head has its own keys and values, since all that a mask knows comes through them."""
+    head_size = 64 if width >= 512 else 32
+    heads = max(2, width // head_size * 4 // 3 // 4 * 4)  # divisible, for tensor parallelism
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    longest = min(position_limit(model), 131072)
+    return LayerConfig(width, width * 8 // 3 // 64 * 64 or 64, heads, heads, head_size, 1e-6, rope, longest)
+
+
+def _plain_unused_token(counts: Tensor, embedding: Tensor) -> int:
+    """Of the rarest tokens, the one with the largest embedding: some unused ones are all but zero."""
+    rarest = (counts == counts.min()).nonzero()[-64:, 0]
+    return int(rarest[embedding[rarest.to(embedding.device)].float().norm(dim=-1).argmax().cpu()])

@@ -1,0 +1,99 @@
+"""`train dels`: a local head learns to continue a few tokens. Neither the target nor DFlash runs in its steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, dropout
+
+from ..models.dflash import DFlash
+from ..models.local_head import LocalHead, LocalHeadConfig
+from ..saving import Contents, TargetIdentity, save_drafter
+from ..saving.networks import COUNTS, in_16_bits, with_network
+from ..target.lending import lend
+from .corpus import Corpus, Text
+from .job import Job
+from .recipe import Figures, Recipe
+from .sampled_softmax import SampledSoftmax
+from .tune_fusion import tune_fusion
+
+RANK, STATE_SIZE = 256, 512
+WINDOWS, STEPS_IN_WINDOW, DECAY = 256, 6, 3.0
+EPOCHS, DROPOUT = 2, 0.1
+
+
+class FitLocalHead(Recipe):
+    learning_rate = 3e-3
+    weight_decay = 0.1
+
+    def __init__(self, job: Job, corpus: Corpus, head: str, dflash: DFlash | None) -> None:
+        super().__init__(job, corpus)
+        self._borrowed, self._dflash = lend(job.model), dflash
+        size, width = self._borrowed.head.weight.shape
+        self._length = 1 + (STEPS_IN_WINDOW if head == "gru" else 1)
+        self._windows, self._held_out = self._cut(corpus.training), self._cut(corpus.held_out)
+        if not len(self._windows):
+            raise ValueError("The texts are too short to learn from: give texts of at least three tokens.")
+        self.tokens = len(self._windows)
+        self._batch = WINDOWS * STEPS_IN_WINDOW // (self._length - 1)
+        self.steps = max(EPOCHS * self.tokens // WINDOWS, 16)
+        answers = [token for text in corpus.training for token in text.tokens[text.prompt_length :]]
+        self._counts = torch.tensor(answers).bincount(minlength=size)
+        self._softmax = SampledSoftmax(self._counts)
+
+        rank = min(RANK, width)
+        config = LocalHeadConfig(size, width, rank, rank, None, "projected")
+        if head == "gru":
+            config = LocalHeadConfig(size, width, rank, width, min(STATE_SIZE, 2 * width), silu=True)
+        with job.seeded(2):
+            self.head = LocalHead(config).to(job.model.device)
+        torch.nn.init.zeros_(self.head.rank_to_hidden.weight)
+        # Embeddings are small, and learning is quickest on inputs of unit size. It is folded in on saving.
+        self._gain = 1 / self._borrowed.embedding[self._windows[:4096, 0].to(job.model.device)].float().std().item()
+
+    def _cut(self, texts: list[Text]) -> Tensor:
+        """A window from every token that follows the shared opening, filled up with -1."""
+        rows = [torch.zeros(0, self._length, dtype=torch.long)]
+        for text in texts:
+            if len(tokens := text.tokens[self.corpus.opening + 1 :]) > 1:
+                rows.append(torch.tensor(tokens + [-1] * (self._length - 2)).unfold(0, self._length, 1))
+        return torch.cat(rows)
+
+    def _features(self, windows: Tensor, noise: float = 0.0) -> Tensor:
+        inputs = self.head.embed(windows[:, :-1], self._borrowed) * self._gain
+        return self.head.features(dropout(self.head(dropout(inputs, noise)), noise))
+
+    def forward(self) -> Tensor:
+        windows, device = self._windows[torch.randint(self.tokens, (self._batch,))], self.job.model.device
+        labels = windows[:, 1:].contiguous()
+        tokens, offsets = self._softmax.draw(labels[labels >= 0])
+        logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._borrowed, tokens).T + offsets.to(device)
+        losses = cross_entropy(
+            logits.flatten(0, 1), torch.searchsorted(tokens, labels).flatten().to(device), reduction="none"
+        )
+        weights = ((labels >= 0) * torch.exp(-torch.arange(labels.shape[1]) / DECAY)).flatten().to(device)
+        return (losses * weights).sum() / weights.sum()
+
+    @torch.no_grad()
+    def evaluate(self, is_trained: bool) -> Figures:
+        rows, hits = self.head.output_rows(self._borrowed), [torch.zeros(0)]
+        for windows in self._held_out[:: self._length - 1].split(64):
+            guesses = (self._features(windows) @ rows.T).argmax(dim=-1).cpu()
+            hits.append((guesses == windows[:, 1:])[windows[:, 1:] >= 0])
+        return {"next tokens that the head guesses alone": torch.cat(hits).mean().nan_to_num().item()}
+
+    @torch.no_grad()
+    def save(self, training: dict[str, Any], overwrite: bool) -> None:
+        reads = (
+            self.head.embed_down_proj.weight
+            if self.head.config.state_size is None
+            else self.head.prefix_gru.weight_ih_l0
+        )
+        reads *= self._gain
+        self._gain, options = 1.0, {}
+        if self._dflash is not None:
+            options, figures = tune_fusion(self.job, self.corpus.held_out, self._dflash, self.head, self._counts)
+            training["held_out"].update(figures)
+        contents = Contents("dels", {COUNTS: self._counts.int()}, options, training)
+        contents = with_network(contents, self.head, in_16_bits(self.head.state_dict()))
+        save_drafter(contents, TargetIdentity.of(self.job.model), self.job.output, overwrite)

@@ -1,0 +1,139 @@
+"""What a run is asked for: the methods, their options, and the recipe that each leads to."""
+
+import importlib.util
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..drafters.echo import choose_exit_layer
+from ..drafters.network import DFlashDrafter
+from ..loading import load_drafter
+from ..target import Target, layer_count
+from ..target.lending import lend
+from .corpus import Corpus
+from .distil_dflash import DistilDFlash, spread_taps
+from .distil_exit import DistilExit
+from .fit_local_head import FitLocalHead
+from .job import Job
+from .layerskip import LayerSkip
+from .recipe import Recipe
+from .warm_tables import WarmTables
+
+DEFAULT_TOKENS = {"retrieval": 100_000, "echo": 100_000, "dflash": 300_000, "dels": 300_000}  # by method
+DFLASH_DEFAULTS = {"layers": 1, "block_size": 6, "draft_vocabulary": 16384}
+HEADS = ("gru", "markov")
+_OWN_OPTIONS = {"echo": ("exit_layer", "layerskip", "full"), "dflash": (*DFLASH_DEFAULTS,), "dels": ("head", "dflash")}
+_RANGES = {
+    "tokens": (1, None),
+    "seed": (0, None),
+    "layers": (1, 16),
+    "block_size": (2, 64),
+    "draft_vocabulary": (16, None),
+}
+MakeRecipe = Callable[[Job, Corpus], Recipe]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that decide the result."""
+
+    method: str
+    tokens: int
+    seed: int
+    exit_layer: int | None
+    layerskip: bool
+    full: bool
+    layers: int | None
+    block_size: int | None
+    draft_vocabulary: int | None
+    head: str | None
+    dflash: str | None
+
+    def __post_init__(self) -> None:
+        if self.method not in list(DEFAULT_TOKENS):
+            raise ValueError(f"`method` must be one of {', '.join(DEFAULT_TOKENS)}, not {self.method!r}.")
+        for method, names in _OWN_OPTIONS.items():
+            if method != self.method and (given := [name for name in names if self._is_given(name)]):
+                raise ValueError(f"`{given[0]}` belongs to the method {method}: leave it out.")
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if (value is not None or name == "seed") and not (type(value) is int and least <= value <= (most or value)):
+                span = f"from {least} to {most}" if most else f"of at least {least}"
+                raise ValueError(f"`{name}` must be a whole number {span}, not {value!r}.")
+        if self.head not in (None, *HEADS):
+            raise ValueError(f"`head` must be 'gru' or 'markov', not {self.head!r}.")
+        if self.dflash is not None and not isinstance(self.dflash, str):
+            raise TypeError(f"`dflash` must be a folder or a Hub id, not a {type(self.dflash).__name__}.")
+        if self.full and not self.layerskip:
+            raise ValueError("`full` says how `layerskip` tunes the model: add that, or leave `full` out.")
+        if self.layerskip and not self.full and importlib.util.find_spec("peft") is None:
+            raise ValueError("`layerskip` needs peft: run `pip install 'hf_specgen[train]'`, or add `full`.")
+
+    def _is_given(self, name: str) -> bool:
+        return getattr(self, name) is not None and getattr(self, name) is not False
+
+    def recipe_for(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
+        """Whatever can be refused is refused here, before any text is written."""
+        if self.method == "retrieval":
+            return WarmTables
+        if self.method == "echo":
+            return self._echo(model, saved_dtype, name)
+        lend(model)
+        if self.method == "dels":
+            return partial(
+                FitLocalHead, head=self.head or HEADS[0], dflash=self.dflash and _network(model, self.dflash)
+            )
+        target = Target(model)
+        if target.warm_up(timed=False) or not target.can_tap(spread_taps(layer_count(model))):
+            raise ValueError(f"This {type(model).__name__} cannot verify DFlash's drafts: train retrieval instead.")
+        return partial(DistilDFlash, **{key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()})
+
+    def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
+        exit_layer = choose_exit_layer(model, self.exit_layer)
+        if self.exit_layer is None and not self.layerskip and not hasattr(model.config, "echo_exit_layer"):
+            exit_layer = max(1, layer_count(model) * 3 // 4)  # a frozen model has decided little before that
+        if exit_layer >= layer_count(model):
+            raise ValueError(f"`exit_layer` must leave some of the model's {layer_count(model)} layers to run late.")
+        if not Target(model).can_split(exit_layer):
+            raise ValueError(f"The layers of this {type(model).__name__} cannot run apart: train retrieval instead.")
+        if not self.layerskip:
+            return partial(DistilExit, exit_layer=exit_layer)
+        if any(hasattr(module, "base_layer") for module in model.modules()):
+            raise ValueError("`layerskip` needs a model without PEFT adapters: call `merge_and_unload()` first.")
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError as error:
+            raise ValueError(
+                "The tuned model could not be saved, since its `generation_config` is not valid: "
+                "mend what `model.generation_config.validate(strict=True)` names."
+            ) from error
+        return partial(LayerSkip, exit_layer=exit_layer, full=self.full, dtype=saved_dtype, base=name)
+
+    def command(self, model: str, output: Path, data: Any, minutes: float | None) -> str:
+        words = ["hf-specgen", "train", self.method, "--model", model or "MODEL", "--output", output.resolve().name]
+        own = {name: getattr(self, name) for name in _OWN_OPTIONS.get(self.method, ()) if self._is_given(name)}
+        values = {"data": data, "minutes": minutes, "tokens": self.tokens, **own, "seed": self.seed or None}
+        for name, value in values.items():
+            if value is not None:
+                shown = public_name(value) if name in ("data", "dflash") else str(value)
+                words += [f"--{name.replace('_', '-')}", *([] if value is True else [shown])]
+        return shlex.join(words)
+
+
+def public_name(source: str | os.PathLike[str]) -> str:
+    """Without folders, which may name their owner."""
+    path = Path(source).expanduser()
+    return path.absolute().name if path.exists() else os.fspath(source)
+
+
+def _network(model: Any, source: str) -> Any:
+    drafter = load_drafter(model, source, budget=1)
+    if not isinstance(drafter, DFlashDrafter):
+        raise ValueError(f"`dflash` must hold a DFlash drafter, and {source!r} holds another kind.")
+    return drafter.modules.network

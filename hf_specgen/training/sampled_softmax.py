@@ -1,0 +1,23 @@
+"""A softmax over a few thousand tokens that stands in for one over all, which would cost more than the network."""
+
+import torch
+from torch import Tensor
+
+ALWAYS_SCORED, RANDOM_TOKENS = 256, 768
+
+
+class SampledSoftmax:
+    def __init__(self, counts: Tensor, most: int | None = None) -> None:
+        """It covers the `most` commonest tokens. Of equals the lower id wins, as tokenizers number those first."""
+        order = counts.argsort(descending=True, stable=True)[:most]
+        self.covered = torch.zeros(len(counts), dtype=torch.bool).index_fill_(0, order, True)
+        self._always = order[:ALWAYS_SCORED]
+
+    def draw(self, needed: Tensor) -> tuple[Tensor, Tensor]:
+        """Ascending tokens, and what to add to their logits: the logarithm of how many each stands for."""
+        stands_for = torch.zeros(len(self.covered))
+        stands_for[torch.cat([needed.flatten(), self._always])] = 1
+        rest = (self.covered & (stands_for == 0)).nonzero()[:, 0]
+        stands_for[rest[torch.randperm(len(rest))[:RANDOM_TOKENS]]] = max(len(rest) / RANDOM_TOKENS, 1)
+        tokens = (stands_for * self.covered).nonzero()[:, 0]
+        return tokens, stands_for[tokens].log()

@@ -1,0 +1,70 @@
+"""Alpha and beta for one DFlash drafter and one local head, chosen on held-out text."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.dflash import DFlash
+from ..models.local_head import LocalHead, log_prior
+from ..processors import DEFAULT_WEIGHT
+from ..target.exits import Exits
+from ..target.lending import lend
+from .block_texts import BlockTexts, tokens_per_pass
+from .corpus import Text
+from .job import Job
+
+WEIGHTS = [round(0.1 * step, 1) for step in range(13)]
+SHORTLIST = 64
+TOGETHER = 32
+
+
+@torch.no_grad()
+def tune_fusion(
+    job: Job, texts: Sequence[Text], network: DFlash, head: LocalHead, counts: Tensor
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The pair under which a chain follows the text furthest, and figures for the model card."""
+    held = BlockTexts(job, "held-out", texts, network.config.taps, Exits(job.model))
+    blocks = [
+        _shortlists(held, index, part, network, head, counts, job.model)
+        for index, anchors in held.answers()
+        for part in anchors.split(TOGETHER)
+    ]
+    if not blocks or network.config.drafts < 2:
+        return {}, {}
+    long, short, prior, is_right = (torch.cat(part) for part in zip(*blocks, strict=True))
+
+    def chain(alpha: float, beta: float) -> float:
+        best = (long + alpha * short - beta * prior).argmax(dim=-1, keepdim=True)
+        return tokens_per_pass(is_right.gather(-1, best)[..., 0])
+
+    lengths = {pair: chain(*pair) for pair in product(WEIGHTS, WEIGHTS) if pair[1] <= pair[0]}
+    alpha, beta = max(lengths, key=lengths.__getitem__)
+    name = "tokens per pass of a chain, at alpha {} and beta {}"
+    figures = {
+        name.format(*pair): {"before": lengths[0, 0], "after": lengths[pair]}
+        for pair in ((DEFAULT_WEIGHT, DEFAULT_WEIGHT), (alpha, beta))
+    }
+    return {"alpha": alpha, "beta": beta}, figures
+
+
+def _shortlists(
+    held: BlockTexts, index: int, anchors: Tensor, network: DFlash, head: LocalHead, counts: Tensor, model: Any
+) -> list[Tensor]:
+    """For [blocks, drafts, tokens that could win]: the three terms of the fusion, and whether the text has it."""
+    borrowed, tokens = lend(model), network.draft_tokens()
+    output = network.head(borrowed)
+    long = output(network([held.blocks(network, index, anchors)], borrowed).to(output.weight)).float()
+    rows, within_text = held.places(index, anchors, network.config.drafts)
+    text = held.tokens[rows + 1].where(within_text, -1).to(long.device)
+    # Only a draft that follows right ones counts, so the head may read the text itself.
+    short, prior = torch.zeros_like(long), torch.zeros_like(long)
+    if text.shape[1] > 1:
+        short[:, 1:] = head.features(head(head.embed(text[:, :-1], borrowed))) @ head.output_rows(borrowed, tokens).T
+        prior[:, 1:] = log_prior(counts).to(long.device)[slice(None) if tokens is None else tokens]
+    count = min(SHORTLIST, long.shape[-1])
+    listed = torch.cat([(long + share * (short - prior / 2)).topk(count).indices for share in (0, 1)], dim=-1)
+    is_right = (listed if tokens is None else tokens[listed]) == text[..., None]
+    return [*(term.gather(-1, listed) for term in (long, short, prior)), is_right]

@@ -1,0 +1,154 @@
+import itertools
+import math
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+from hf_specgen import load_drafter
+from hf_specgen.drafters.network import drafter as shared
+from hf_specgen.models.dflash import Blocks
+from hf_specgen.target.lending import lend
+
+from ..formats.reference import offers
+from ..support.networks import network_drafter, random_dflash
+from ..support.tiny import random_prompts, tiny_model
+
+METHODS = ["dflash", "dels", "eagle3"]
+VERSION_1 = Path(__file__).parents[1] / "saving" / "version_1"
+
+
+def speculation(model, drafter, inputs=None, max_new_tokens=12):
+    options = {"max_new_tokens": max_new_tokens, "return_dict_in_generate": True}
+    return model.generate(**(inputs or random_prompts()), assistant_model=drafter, **options).speculation
+
+
+def trees(stats, row=0):
+    return [one.trees[row].tokens for one in stats.rounds if row in one.trees]
+
+
+def test_the_tree_holds_the_heaviest_prefixes(llama):
+    drafter = network_drafter("dflash", llama, tokens=[4, 9, 17, 30, 51], budget=40)
+    ids, found = offers(llama, network_drafter("dflash", llama, tokens=[4, 9, 17, 30, 51], budget=9, shape="chain"))[0]
+    slots = [found[path] for path in sorted(found, key=len)]
+    paths = [path for depth in range(1, 5) for path in itertools.product(*slots[:depth])]
+    paths.sort(key=lambda path: -math.prod(slot[token] for slot, token in zip(slots, path, strict=False)))
+    tree = speculation(llama, drafter).rounds[1].trees[0]
+    assert tree.tokens[0] == ids[0, -1]
+    assert tree.texts_after(())[1:] == paths[:39]
+
+
+def test_blocks_side_by_side_equal_one_pass_each_and_see_nothing_from_their_anchor_on(llama):
+    network, borrowed = random_dflash(windows=[3, None]), lend(llama)
+    features, tokens = torch.randn(10, 128, generator=torch.Generator().manual_seed(0)), torch.arange(10, 20)
+
+    def blocks(length, anchors):
+        return Blocks(network.read(features[:length], 0), 0, torch.tensor(anchors), tokens[anchors])
+
+    alone = torch.cat([network([blocks(anchor, [anchor])], borrowed) for anchor in (7, 1, 4, 9)])
+    torch.testing.assert_close(network([blocks(10, [7, 1, 4]), blocks(9, [9])], borrowed), alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_row_of_a_batch_is_drafted_as_if_alone(llama, method, monkeypatch):
+    batch, drafter = random_prompts([12, 5]), network_drafter(method, llama, budget=30)
+    together = speculation(llama, drafter, batch)
+    monkeypatch.setattr(shared, "READ_TOGETHER", 2)
+    alone = speculation(llama, drafter, {"input_ids": batch["input_ids"][1:, -5:]})
+    assert trees(together, 1) == trees(alone)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_drafts_after_plain_rounds_are_those_of_a_fresh_start(llama, method, monkeypatch):
+    drafter = network_drafter(method, llama, budget=8)
+    budget = drafter.new_budget(None)
+    allow, rounds = budget.allow, itertools.count()
+    budget.allow = lambda *limits: allow(*limits) if next(rounds) >= 40 else None
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter, "new_budget", lambda _: budget)
+        late = speculation(llama, drafter, max_new_tokens=52)
+    text = llama.generate(**random_prompts(), max_new_tokens=40)
+    assert trees(late)[41] == trees(speculation(llama, drafter, {"input_ids": text, "attention_mask": torch.ones_like(text)}))[1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_merged_retrieval_copies_what_the_network_cannot(llama, method):
+    merged, alone = (network_drafter(method, llama, budget=12, retrieval=on) for on in (True, False))
+    for _ in range(2):
+        passes = [speculation(llama, drafter, max_new_tokens=40).passes for drafter in (merged, alone)]
+    assert passes[0] < passes[1] / 2
+    merged.reset()
+    assert speculation(llama, merged, max_new_tokens=40).passes > 2 * passes[0]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_saved_drafter_drafts_the_same(llama, tmp_path, method):
+    drafter = network_drafter(method, llama, list(range(4, 60)), budget=8, retrieval=True)
+    speculation(llama, drafter)
+    drafter.save_pretrained(tmp_path)
+    assert speculation(llama, load_drafter(llama, tmp_path, budget=8)).accepted > 5
+    bare = network_drafter(method, llama, list(range(4, 60)), budget=8)
+    loaded = load_drafter(llama, tmp_path, budget=8, retrieval=False)
+    assert trees(speculation(llama, loaded)) == trees(speculation(llama, bare))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_network_follows_a_cast_of_the_model(method, dtype):
+    model = tiny_model()
+    drafter = network_drafter(method, model, budget=8)
+    expected = trees(speculation(model, drafter))[1]
+    assert len(set(trees(speculation(model.to(dtype), drafter))[1]) & set(expected)) >= len(set(expected)) - 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_measured_budget_gives_up_on_useless_drafts(llama, method):
+    stats = speculation(llama, network_drafter(method, llama, [0, 1]), max_new_tokens=200)
+    assert sum(len(tree) > 1 for tree in trees(stats)) < 100
+
+
+def test_hooks_on_the_embedding_and_head_do_not_fire_for_drafts():
+    model, calls = tiny_model(), []
+    drafter = network_drafter("dels", model, budget=8)
+    speculation(model, drafter)
+    for module in (model.lm_head, model.get_input_embeddings()):
+        module.register_forward_hook(lambda *_: calls.append(1))
+    assert speculation(model, drafter).passes * 2 == len(calls)
+
+
+def test_offloaded_weights_are_borrowed_too(tmp_path):
+    model = tiny_model()
+    expected = trees(speculation(model, network_drafter("dels", model, budget=8)))
+    model = accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path)
+    assert trees(speculation(model, network_drafter("dels", model, budget=8))) == expected
+
+
+def test_loading_takes_no_random_numbers(llama, tmp_path):
+    network_drafter("dels", llama).save_pretrained(tmp_path)
+    state = torch.get_rng_state()
+    speculation(llama, load_drafter(llama, tmp_path, budget=4))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "words"),
+    [
+        ("eagle3", {"local_head": "x"}, "Unknown option 'local_head' for an EAGLE-3"),
+        ("dflash", {"retrieval": "yes"}, "True or False"),
+        ("dflash", {"exit_layer": 2}, "Unknown option 'exit_layer'"),
+        ("dflash", {"local_head": VERSION_1 / "retrieval"}, "was made for"),
+    ],
+)
+def test_bad_options(llama, tmp_path, method, options, words):
+    network_drafter(method, llama).save_pretrained(tmp_path)
+    with pytest.raises((TypeError, ValueError), match=words):
+        load_drafter(llama, tmp_path, budget=4, **options)
+
+
+def test_a_model_without_such_hidden_states_is_refused(tmp_path):
+    model = tiny_model("gemma3n_text", auto=transformers.AutoModelForCausalLM)
+    network_drafter("dflash", model).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not return the hidden states"):
+        load_drafter(model, tmp_path, budget=4)

@@ -1,0 +1,61 @@
+"""Random drafting networks for the tiny models."""
+
+import torch
+
+from hf_specgen.drafters.base import Settings
+from hf_specgen.drafters.network import DeLSDrafter, DFlashDrafter, Eagle3Drafter
+from hf_specgen.local_heads import LoadedHead
+from hf_specgen.models.dflash import DFlash, DFlashConfig
+from hf_specgen.models.eagle3 import Eagle3, Eagle3Config
+from hf_specgen.models.layers import LayerConfig
+from hf_specgen.models.local_head import LocalHead, LocalHeadConfig
+from hf_specgen.models.vocabulary import VocabularyConfig
+
+from .tiny import VOCABULARY
+
+WIDTH = 64
+LAYER = LayerConfig(WIDTH, 48, 4, 2, 8, 1e-6, {"rope_type": "default", "rope_theta": 100.0}, 512)
+
+
+def randomised(make, seed=0):
+    """Norms too, so that no weight can be swapped for another unnoticed."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        network = make()
+        for weight in network.parameters():
+            weight.data.normal_(*((1, 0.2) if weight.ndim == 1 else (0, 1.5 / weight.shape[-1] ** 0.5)))
+    return network.requires_grad_(False).eval()
+
+
+def _with_tokens(kind, config, tokens, seed):
+    network = randomised(lambda: kind(config), seed)
+    if tokens:
+        network.d2t.copy_(torch.tensor(tokens) - torch.arange(len(tokens)))
+    return network
+
+
+def random_dflash(tokens=None, size=VOCABULARY, seed=0, **changes):
+    """`tokens` are its draft vocabulary."""
+    fields = {"taps": [1, 3], "block_size": 5, "mask_token": 3, "windows": [None, None], **changes}
+    config = DFlashConfig(LAYER, VocabularyConfig(size, len(tokens) if tokens else None), **fields)
+    return _with_tokens(DFlash, config, tokens, seed)
+
+
+def random_eagle3(tokens=None, size=VOCABULARY, taps=(0, 2, 3)):
+    vocabulary = VocabularyConfig(size, len(tokens) if tokens else None, own_head=True)
+    return _with_tokens(Eagle3, Eagle3Config(LAYER, vocabulary, list(taps), WIDTH), tokens, 0)
+
+
+def random_head(size=VOCABULARY):
+    network = randomised(lambda: LocalHead(LocalHeadConfig(size, WIDTH, 12, WIDTH, 20, silu=True)))
+    return LoadedHead(network, torch.arange(size) * 7 % 50)
+
+
+def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, **settings):
+    size, settings = len(model.get_output_embeddings().weight), Settings(**settings)
+    if method == "eagle3":
+        return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps), retrieval=retrieval)
+    network = random_dflash(tokens, size, taps=list(taps))
+    if method == "dflash":
+        return DFlashDrafter(model, settings, network, retrieval=retrieval)
+    return DeLSDrafter(model, settings, network, random_head(size), retrieval=retrieval)
