@@ -18,15 +18,17 @@ from .corpus import Corpus
 from .dflash_start import initialise
 from .job import Job
 from .recipe import Figures, Recipe
+from .rotated_adam import RotatedAdam
 from .sampled_softmax import SampledSoftmax
 
-TEXTS, ANCHORS, EPOCHS = 4, 48, 4
+TEXTS, ANCHORS, EPOCHS = 4, 64, 3
 TEMPERATURE = 0.7  # that of the written text, so that every slot learns the same model
 
 
 class DistilDFlash(Recipe):
-    learning_rate = 2e-3
-    weight_decay = 0.05
+    optimizer = RotatedAdam
+    learning_rate = 1.5e-3
+    weight_decay = 0.1
 
     def __init__(self, job: Job, corpus: Corpus, layers: int, block_size: int, draft_vocabulary: int) -> None:
         super().__init__(job, corpus)

@@ -14,6 +14,7 @@ from ..target.lending import lend
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe
+from .rotated_adam import RotatedAdam
 from .sampled_softmax import SampledSoftmax
 from .tune_fusion import tune_fusion
 
@@ -23,6 +24,7 @@ EPOCHS, DROPOUT = 2, 0.1
 
 
 class FitLocalHead(Recipe):
+    optimizer = RotatedAdam
     learning_rate = 3e-3
     weight_decay = 0.1
 

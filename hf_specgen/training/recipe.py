@@ -27,6 +27,7 @@ class Recipe(nn.Module, ABC):
 
     learning_rate = 0.0
     weight_decay = 0.0
+    optimizer: Any = torch.optim.AdamW
 
     def __init__(self, job: Job, corpus: Corpus) -> None:
         super().__init__()

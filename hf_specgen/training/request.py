@@ -26,7 +26,7 @@ from .recipe import Recipe
 from .warm_tables import WarmTables
 
 DEFAULT_TOKENS = {"retrieval": 100_000, "echo": 100_000, "dflash": 300_000, "dels": 300_000}  # by method
-DFLASH_DEFAULTS = {"layers": 1, "block_size": 6, "draft_vocabulary": 16384}
+DFLASH_DEFAULTS = {"layers": 1, "block_size": 5, "draft_vocabulary": 16384}
 HEADS = ("gru", "markov")
 _OWN_OPTIONS = {"echo": ("exit_layer", "layerskip", "full"), "dflash": (*DFLASH_DEFAULTS,), "dels": ("head", "dflash")}
 _RANGES = {

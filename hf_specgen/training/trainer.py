@@ -23,7 +23,7 @@ def fit(job: Job, recipe: Recipe) -> None:
         return
     accelerator, path = job.accelerator, job.trainer_state
     steps = -(-recipe.steps // accelerator.num_processes)
-    optimizer = torch.optim.AdamW(trained.values(), betas=(0.9, 0.98), weight_decay=recipe.weight_decay)
+    optimizer = recipe.optimizer(trained.values(), betas=(0.9, 0.98), weight_decay=recipe.weight_decay)
     step, progress = 0, 0.0
     if job.agree(path.exists()):
         state = torch.load(path, map_location="cpu", weights_only=True)

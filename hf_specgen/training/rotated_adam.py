@@ -1,0 +1,55 @@
+"""Adam along the principal axes of each matrix's gradients: SOAP (arXiv 2409.11321), on one side only.
+
+Hidden states and embeddings share a few large directions, which take over plain Adam's steps.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LONGEST_AXIS = 1024  # finding the axes costs the cube of their number
+SAMPLE_EVERY, TURN_EVERY = 4, 32
+
+
+class RotatedAdam(torch.optim.Optimizer):
+    def __init__(self, weights: Iterable[Tensor], betas: tuple[float, float], weight_decay: float) -> None:
+        super().__init__(weights, {"lr": 0.0, "betas": betas, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(self._direction(weight, *group["betas"]), alpha=group["lr"])
+
+    def _direction(self, weight: Any, fast: float, slow: float) -> Tensor:
+        by_outputs = weight.ndim == 2 and weight.shape[1] > LONGEST_AXIS
+        gradient, state = weight.grad.T if by_outputs else weight.grad, self.state[weight]
+        if not state:
+            state.update(step=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+        state["step"] += 1
+        rotates = gradient.ndim == 2 and gradient.shape[1] <= LONGEST_AXIS
+        if rotates:
+            _follow_axes(state, gradient)
+            gradient = gradient @ state["axes"]
+        mean = state["mean"].lerp_(gradient, 1 - fast) / (1 - fast ** state["step"])
+        square = state["square"].lerp_(gradient.square(), 1 - slow) / (1 - slow ** state["step"])
+        direction = mean / (square.sqrt() + 1e-8)
+        if rotates:
+            direction = direction @ state["axes"].T
+        return direction.T if by_outputs else direction
+
+
+def _follow_axes(state: dict[str, Any], gradient: Tensor) -> None:
+    step = state["step"]
+    if step < SAMPLE_EVERY or step % SAMPLE_EVERY == 0:
+        state["scatter"] = 0.9 * state.get("scatter", 0) + gradient.T @ gradient
+    if step % TURN_EVERY == 0 or (step < TURN_EVERY and step.bit_count() == 1):
+        scatter = state["scatter"].cpu().double()  # in float32 the solver can fail on repeated values
+        axes = torch.linalg.eigh(scatter).eigenvectors.to(gradient)
+        if "axes" in state:
+            turn = state["axes"].T @ axes
+            state.update(mean=state["mean"] @ turn, square=state["square"] @ turn.square())
+        state["axes"] = axes
