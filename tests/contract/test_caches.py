@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, Fp8QuantizedLayer
 import hf_specgen
 from hf_specgen.target import capabilities, stock
 
-from ..support.tiny import random_prompts, tiny_model
+from ..support.tiny import random_prompts, shared_model
 
 PROMPT = random_prompts()
 CACHES = {
@@ -23,7 +23,7 @@ CACHES = {
 @pytest.mark.parametrize("lengths", [[12], [12, 5]])
 def test_three_turns_on_one_cache(oracle, model_type, kind, lengths):
     """Plain, then with the drafter, then plain again on the cache that was handed back."""
-    model, inputs = tiny_model(model_type), random_prompts(lengths)
+    model, inputs = shared_model(model_type), random_prompts(lengths)
     options = {"max_new_tokens": 6, "return_dict_in_generate": True}
 
     def next_turn(earlier):
@@ -54,11 +54,11 @@ def test_the_callers_cache_is_filled_without_a_return_dict(llama):
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "bloom"])
 def test_a_static_cache_by_name(oracle, model_type):
-    oracle.check(tiny_model(model_type), PROMPT, cache_implementation="static")
+    oracle.check(shared_model(model_type), PROMPT, cache_implementation="static")
 
 
 def test_far_past_a_sliding_window(oracle):
-    oracle.check(tiny_model("gemma3_text"), random_prompts([12, 3]), max_new_tokens=170)
+    oracle.check(shared_model("gemma3_text"), random_prompts([12, 3]), max_new_tokens=170)
 
 
 def test_a_quantised_cache_runs_plain(oracle, llama):

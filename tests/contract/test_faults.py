@@ -7,6 +7,7 @@ from transformers import DynamicCache
 import hf_specgen
 from hf_specgen.drafters.base import DraftState
 
+from ..support.networks import network_drafter
 from ..support.oracle import DRAFTERS
 from ..support.tiny import random_prompts, tiny_model
 
@@ -67,11 +68,14 @@ def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place
         assert torch.equal(model.generate(expected[:, :-3], cache=cache, max_new_tokens=3), expected)
 
 
-@pytest.mark.parametrize("source", ["retrieval", "model"])
+@pytest.mark.parametrize("source", ["retrieval", "model", "dels", "eagle3"])
 @pytest.mark.parametrize("budget", [None, 6])
 def test_threads_share_a_model_and_a_drafter(source, budget):
     model = tiny_model()
-    drafter = hf_specgen.load_drafter(model, model if source == "model" else source, budget=budget)
+    if source in ("dels", "eagle3"):
+        drafter = network_drafter(source, model, retrieval=True, budget=budget)
+    else:
+        drafter = hf_specgen.load_drafter(model, model if source == "model" else source, budget=budget)
     prompts = [random_prompts([5 + seed], seed) for seed in range(4)] * 3
     expected = [model.generate(**prompt, max_new_tokens=20).tolist() for prompt in prompts]
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from ..support.oracle import Oracle
-from ..support.tiny import random_prompts, tiny_config, tiny_model
+from ..support.tiny import random_prompts, shared_model, tiny_config, tiny_model
 
 PROMPT = random_prompts()
 LONG_ROPE = {
@@ -24,15 +24,13 @@ def branched(output):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3", "qwen3_moe", "gemma3_text", "gpt2"])
 @pytest.mark.parametrize("backend", ["sdpa", "eager"])
 def test_attention_models_take_trees(oracle, model_type, backend):
-    model = tiny_model(model_type)
-    model.set_attn_implementation(backend)
-    output = oracle.check(model, PROMPT, output_logits=True)
+    output = oracle.check(shared_model(model_type, backend), PROMPT, output_logits=True)
     assert branched(output) or oracle.name not in ("scripted", "retrieval")
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text", "lfm2", "mamba2", "bloom", "mpt", "gpt_neo"])
 def test_recurrent_and_alibi_models_take_chains(oracle, model_type):
-    assert not branched(oracle.check(tiny_model(model_type), PROMPT, output_logits=True, use_cache=True))
+    assert not branched(oracle.check(shared_model(model_type), PROMPT, output_logits=True, use_cache=True))
 
 
 def test_a_backend_without_tree_masks_gets_chains(oracle):
@@ -64,7 +62,7 @@ def test_a_prompt_beyond_the_dynamic_rope_switch_runs_plain():
 @pytest.mark.parametrize("lengths", [[12], [12, 5]])
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
 def test_encoder_decoder_models(oracle, model_type, lengths):
-    model = tiny_model(model_type, auto=transformers.AutoModelForSeq2SeqLM)
+    model = shared_model(model_type, auto=transformers.AutoModelForSeq2SeqLM)
     oracle.check(model, random_prompts(lengths), output_logits=True, output_hidden_states=True)
 
 

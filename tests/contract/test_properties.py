@@ -1,16 +1,13 @@
 """Random prompts, options and drafts, against plain `generate`."""
 
-from functools import cache
-
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ..support.oracle import assert_same_output
 from ..support.scripted import ScriptedDrafter
-from ..support.tiny import random_prompts, tiny_model
+from ..support.tiny import random_prompts, shared_model
 
-model_of = cache(tiny_model)
 OPTIONS = st.fixed_dictionaries(
     {"max_new_tokens": st.integers(1, 20)},
     optional={
@@ -34,7 +31,7 @@ OPTIONS = st.fixed_dictionaries(
     seed=st.integers(0, 1000),
 )
 def test_any_draft_gives_the_plain_output(model_type, lengths, options, quality, budget, shape, seed):
-    model, inputs = model_of(model_type), random_prompts(lengths, seed)
+    model, inputs = shared_model(model_type), random_prompts(lengths, seed)
     options = {**inputs, **options, "return_dict_in_generate": True}
     if options.get("do_sample") and len(lengths) > 1:
         options["output_scores"] = True  # only rows in step take their random numbers in the plain order

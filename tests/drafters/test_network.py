@@ -70,7 +70,10 @@ def test_drafts_after_plain_rounds_are_those_of_a_fresh_start(llama, method, mon
         patch.setattr(drafter, "new_budget", lambda _: budget)
         late = speculation(llama, drafter, max_new_tokens=52)
     text = llama.generate(**random_prompts(), max_new_tokens=40)
-    assert trees(late)[41] == trees(speculation(llama, drafter, {"input_ids": text, "attention_mask": torch.ones_like(text)}))[1]
+    assert (
+        trees(late)[41]
+        == trees(speculation(llama, drafter, {"input_ids": text, "attention_mask": torch.ones_like(text)}))[1]
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

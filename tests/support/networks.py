@@ -59,3 +59,25 @@ def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, **
     if method == "dflash":
         return DFlashDrafter(model, settings, network, retrieval=retrieval)
     return DeLSDrafter(model, settings, network, random_head(size), retrieval=retrieval)
+
+
+class Tips:
+    """Stands in for `begin`. A random network is never right, so the first two tokens of its trees are given away."""
+
+    def __init__(self, drafter, texts):
+        self.drafter, self.texts, self.begun = drafter, texts, 0
+
+    def __call__(self, request):
+        state, text = type(self.drafter).begin(self.drafter, request), self.texts[self.begun % len(self.texts)]
+        self.begun += 1
+        children = state._ranking.children
+
+        def tipped(path, prediction):
+            place = len(state.tokens) - len(request.prompt) + len(path)
+            tip = [(token, 0.8) for token in text[place : place + 1] if len(path) < 2]
+            return tip + [
+                (token, min(chance, 0.8)) for token, chance in children(path, prediction) if (token, 0.8) not in tip
+            ]
+
+        state._ranking.children = tipped
+        return state

@@ -8,7 +8,7 @@ import torch
 import hf_specgen
 from hf_specgen.target import layer_count
 
-from .networks import network_drafter
+from .networks import Tips, network_drafter
 from .scripted import ScriptedDrafter
 
 
@@ -26,11 +26,10 @@ def _from_model(make, **options):
 
 
 def _from_network(method, **options):
-    """Its weights are random, but it can only draft the first tokens of the text, so some drafts are right."""
-
     def make(model, texts):
-        tokens = sorted({5, *(token for text in texts for token in text[1:7])})
-        return network_drafter(method, model, tokens, taps=[2], budget=12, **options)
+        drafter = network_drafter(method, model, list(range(4, 90)), taps=[2], budget=8, **options)
+        drafter.begin = Tips(drafter, texts)
+        return drafter
 
     return make
 

@@ -1,6 +1,7 @@
 """Tiny random models of any type, made by shrinking the type's default configuration."""
 
 import re
+from functools import cache
 
 import torch
 import transformers
@@ -93,6 +94,15 @@ def tiny_model(model_type="llama", seed=0, auto=transformers.AutoModelForCausalL
                 weight.data.normal_(0, spread)
     start = getattr(model.config, "decoder_start_token_id", 1) if config.is_encoder_decoder else None
     model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=start)
+    return model
+
+
+@cache
+def shared_model(model_type, backend=None, **options):
+    """Built and tried once for all drafters: make your own to change it."""
+    model = tiny_model(model_type, **options)
+    if backend:
+        model.set_attn_implementation(backend)
     return model
 
 
