@@ -11,6 +11,7 @@ from transformers import LogitsProcessor
 
 from .local_heads import LoadedHead, load_local_head
 from .models.vocabulary import Borrowed
+from .pretrained import HUB_OPTIONS
 from .target.lending import lend
 
 DEFAULT_WEIGHT = 0.3
@@ -61,6 +62,8 @@ class LongShortFusion(LogitsProcessor):
         **hub: Any,
     ) -> "LongShortFusion":
         """The arguments are those of `load_drafter`."""
+        if unknown := [name for name in hub if name not in HUB_OPTIONS]:
+            raise TypeError(f"Unknown option {unknown[0]!r}: use alpha, beta, prior, prompt_length or a Hub argument.")
         return cls(load_local_head(local_head, model, prior, **hub), lend(model), alpha, beta, prompt_length)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:

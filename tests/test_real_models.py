@@ -43,6 +43,12 @@ def test_float32_gives_the_same_tokens(smol, sample, budget):
     )
 
 
+def test_the_example_networks_are_accepted(smol):
+    model, _, arguments = smol
+    dflash, head = (Path(__file__).parents[1] / "examples" / "drafters" / name for name in ("dflash", "dels"))
+    assert_same_and_accepted(model, load_drafter(model, dflash, local_head=head, budget=16), 10, **arguments)
+
+
 def test_bfloat16_differs_only_at_near_ties(smol):
     exact, _, arguments = smol
     model, _ = load(SMOL, dtype=torch.bfloat16)

@@ -61,7 +61,8 @@ def drafter_arguments(words: list[str]) -> dict[str, Any]:
             parsed = json.loads({"none": "null"}.get(value.lower(), value.lower()))
         except ValueError:
             parsed = value
-        arguments[name.replace("-", "_")] = parsed
+        name = name.replace("-", "_")
+        arguments[name] = value if name in ("local_head", "prior") and parsed is not None else parsed  # they are paths
     return arguments
 
 

@@ -44,16 +44,19 @@ class Checkpoint:
 
     def setting(self, settings: Mapping[str, Any], key: str, kind: type, default: Any = _REQUIRED) -> Any:
         """A value of this kind. Whole numbers are at least 0, and lists hold whole numbers."""
-        value = settings.get(key)
+        value: Any = settings.get(key)
         if value is None and default is not _REQUIRED:
             return default
         is_valid = type(value) is kind or (kind is float and type(value) is int)
         if is_valid and kind is list:
-            is_valid = bool(value) and all(type(one) is int for one in value)  # type: ignore[union-attr]
-        if not is_valid or (kind is int and value < 0):  # type: ignore[operator]
+            is_valid = bool(value) and all(type(one) is int for one in value)
+        if not is_valid or (kind is int and value < 0):
             found = "is missing" if value is None else f"cannot be {json.dumps(value, default=repr)}"
-            raise ValueError(f"In the configuration of {self.name!r}, `{key}` {found}: restore the published file.")
+            raise self.invalid(f"`{key}` {found}")
         return value
+
+    def invalid(self, fault: str) -> ValueError:
+        return ValueError(f"The configuration of {self.name!r} is not valid ({fault}): restore the published file.")
 
     def unsupported(self, what: str) -> ValueError:
         return ValueError(

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..models.layers import LayerConfig
+from ..models.layers import LayerConfig, Rotary
 from ..models.vocabulary import VocabularyConfig
 from .checkpoint import Checkpoint
 
@@ -21,7 +22,7 @@ def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms
     if (activation := settings.get("hidden_act", "silu")) != "silu":
         raise checkpoint.unsupported(f"the activation {activation!r}")
     width, heads = size("hidden_size"), size("num_attention_heads")
-    return LayerConfig(
+    config = LayerConfig(
         width,
         size("intermediate_size"),
         heads,
@@ -33,6 +34,13 @@ def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms
         checkpoint.setting(settings, "attention_bias", bool, False),
         head_norms,
     )
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise checkpoint.invalid("`num_key_value_heads` does not divide `num_attention_heads`")
+    try:
+        Rotary(config)
+    except (KeyError, TypeError, StrictDataclassError) as error:
+        raise checkpoint.invalid(f"its rotary settings {config.rope_parameters} are not whole") from error
+    return config
 
 
 def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,9 +58,12 @@ def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]
 
 
 def vocabulary_and_weights(
-    checkpoint: Checkpoint, size: int, draft_size: int | None, scaled_embedding: bool
+    checkpoint: Checkpoint, size: int, draft_size: int | None, borrows_modules: bool
 ) -> tuple[VocabularyConfig, dict[str, Tensor]]:
-    """The weights come without those that repeat the target's, or each other."""
+    """The weights come without those that repeat the target's, or each other.
+
+    With `borrows_modules`, the dialect calls the target's embedding and head instead of taking their matrices.
+    """
     weights = {
         name: one
         for name, one in checkpoint.tensors.items()
@@ -69,7 +80,7 @@ def vocabulary_and_weights(
         if members is not None and (members.shape != (size,) or not members.nonzero()[:, 0].equal(tokens.sort()[0])):
             raise ValueError(f"The tensors d2t and t2d of {checkpoint.name!r} disagree: download it again.")
     owns = ("embed_tokens.weight" in weights, "lm_head.weight" in weights)
-    return VocabularyConfig(size, draft_size, *owns, scaled_embedding), weights
+    return VocabularyConfig(size, draft_size, *owns, borrows_modules, borrows_modules), weights
 
 
 def check_depth(checkpoint: Checkpoint, depth: int) -> None:

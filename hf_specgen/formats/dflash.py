@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
+
 from ..models.assembly import assemble
 from ..models.dflash import DFlash, DFlashConfig
+from ..pretrained import first_sentence
 from ..target import layer_count, text_config
 from .checkpoint import Checkpoint
 from .common import check_depth, layer_config, vocabulary_and_weights
 
-_Z_LAB_KEYS = {"target_layer_ids", "mask_token_id", "block_size"}
+_Z_LAB_KEYS = {"target_layer_ids", "mask_token_id", "block_size", "causal"}
 _TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 
 
@@ -55,7 +58,12 @@ def _z_lab(checkpoint: Checkpoint, model: Any) -> Dialect:
         raise checkpoint.unsupported(f"`dflash_config.{unknown[0]}`")
     count, depth = checkpoint.setting(config, "num_hidden_layers", int), layer_count(model)
     usual = [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
-    return config, _after_layers(checkpoint, {"target_layer_ids": usual, **config, **own})
+    # As vLLM and SGLang serve it: sliding layers are causal within the block, unless it says otherwise.
+    causal = checkpoint.setting(own, "causal", bool, checkpoint.setting(config, "is_causal", bool, None))
+    if causal and None in _windows(checkpoint, config):
+        raise checkpoint.unsupported("causal attention in a full layer")
+    fields = _after_layers(checkpoint, {"target_layer_ids": usual, **config, **own})
+    return config, {**fields, "causal_windows": causal is not False}
 
 
 def _deepspec(checkpoint: Checkpoint, model: Any) -> Dialect:
@@ -68,7 +76,10 @@ def _deepspec(checkpoint: Checkpoint, model: Any) -> Dialect:
 def _transformers(checkpoint: Checkpoint, model: Any) -> Dialect:
     from transformers import MuseGlimmerAssistantConfig  # it knows the defaults
 
-    config = MuseGlimmerAssistantConfig.from_dict(dict(checkpoint.config)).to_dict()
+    try:
+        config = MuseGlimmerAssistantConfig.from_dict(dict(checkpoint.config)).to_dict()
+    except (StrictDataclassError, KeyError) as error:
+        raise checkpoint.invalid(first_sentence(error).rstrip(":")) from error
     return config, _after_layers(checkpoint, config)
 
 

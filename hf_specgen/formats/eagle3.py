@@ -14,25 +14,25 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
     config, depth = checkpoint.config, layer_count(model)
-    if config.get("speculators_model_type") == "eagle3":
-        layers = checkpoint.setting(config, "transformer_layer_config", dict)
-        prefix, taps = "layers.0.", checkpoint.setting(config, _TAPS, list, None)
-        draft_size = checkpoint.setting(config, "draft_vocab_size", int, 32000)
-    elif _is_flat(checkpoint):
-        layers, prefix = config, "midlayer."
-        after_layers = checkpoint.setting(checkpoint.setting(config, "eagle_config", dict, {}), _TAPS, list, None)
-        taps = after_layers and [index + 1 for index in after_layers]
-        draft_size = checkpoint.setting(config, "draft_vocab_size", int, None)
-    else:
+    is_flat = config.get("speculators_model_type") != "eagle3"
+    if is_flat and not _is_flat(checkpoint):
         return None
+    layers = config if is_flat else checkpoint.setting(config, "transformer_layer_config", dict)
+    draft_size = checkpoint.setting(config, "draft_vocab_size", int, None if is_flat else 32000)
+    after_layers = checkpoint.setting(checkpoint.setting(config, "eagle_config", dict, {}), _TAPS, list, [])
+    taps = checkpoint.setting(config, _TAPS, list, [index + 1 for index in after_layers])
+    prefix = "midlayer." if any(name.startswith("midlayer.") for name in checkpoint.tensors) else "layers.0."
+    # A flat configuration keeps the target's `model_type`, whatever its own layer is.
+    has_norms = any("q_norm" in name for name in checkpoint.tensors)
+    head_norms = has_norms if is_flat else layers.get("model_type", "qwen3") == "qwen3"
     if checkpoint.setting(layers, "num_hidden_layers", int, 1) != 1:
         raise checkpoint.unsupported("more than one EAGLE-3 layer")
     if "sliding_attention" in (layers.get("layer_types") or ()):
         raise checkpoint.unsupported("a sliding window in EAGLE-3")
-    layer = layer_config(checkpoint, layers, head_norms=layers.get("model_type", "qwen3") == "qwen3")
+    layer = layer_config(checkpoint, layers, head_norms)
     size = checkpoint.setting(layers, "vocab_size", int)
-    vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, scaled_embedding=False)
-    if not vocabulary.own_head and (prefix == "midlayer." or vocabulary.draft_size):  # it was trained, not borrowed
+    vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, borrows_modules=False)
+    if not vocabulary.own_head and (is_flat or vocabulary.draft_size):  # it was trained, not borrowed
         raise ValueError(f"{checkpoint.name!r} lacks the tensor lm_head.weight: download it again.")
     found = Eagle3Config(
         layer,
@@ -52,6 +52,6 @@ def _is_flat(checkpoint: Checkpoint) -> bool:
     if "draft_vocab_size" in config or "Eagle3" in str(config.get("architectures")):
         return True
     try:
-        return config.get("num_hidden_layers") == 1 and any(name.startswith("midlayer.") for name in checkpoint.tensors)
+        return config.get("num_hidden_layers") == 1 and any("hidden_norm" in name for name in checkpoint.tensors)
     except (OSError, ValueError):  # loading it as a language model will say what is wrong
         return False

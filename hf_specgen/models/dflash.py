@@ -23,11 +23,6 @@ class DFlashConfig:
     windows_from_anchor: bool = False  # or else from each slot
     causal_windows: bool = False  # whether the slots of a sliding layer see only earlier slots
 
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "DFlashConfig":
-        parts = {"layer": LayerConfig(**saved["layer"]), "vocabulary": VocabularyConfig(**saved["vocabulary"])}
-        return cls(**{**saved, **parts})
-
     @property
     def drafts(self) -> int:
         return self.block_size - (not self.shifted)
@@ -86,6 +81,7 @@ class DFlash(VocabularyEnds):
         if window is None:
             return behind > 0, None
         apart = slots[:, None] - slots
+        order = apart >= 0 if self.config.causal_windows else torch.ones_like(apart, dtype=torch.bool)
         if self.config.windows_from_anchor:
-            return (behind > 0) & (behind <= window), apart >= 0 if self.config.causal_windows else None
-        return (behind > 0) & (behind + slots[:, None] <= window), apart.abs() <= window
+            return (behind > 0) & (behind <= window), order
+        return (behind > 0) & (behind + slots[:, None] <= window), order & (apart.abs() <= window)

@@ -27,6 +27,10 @@ class ExitAdapter(nn.Module):
         adapter.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
         return adapter.requires_grad_(False).eval()
 
+    def rounded_weights(self, prefix: str) -> dict[str, Tensor]:
+        """As they are saved: matrices in 16 bits."""
+        return {name: one.half() if one.ndim > 1 else one for name, one in self.state_dict(prefix=prefix).items()}
+
     def features(self, states: Tensor) -> Tensor:
         """A few channels and tokens are thousands of times larger than the rest, so both are evened out."""
         return (unit_size(states) - self.mean) / self.spread

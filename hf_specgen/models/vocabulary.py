@@ -13,6 +13,7 @@ class VocabularyConfig:
     own_embedding: bool = False
     own_head: bool = False
     scaled_embedding: bool = False  # whether a borrowed embedding is scaled as the target scales it
+    biased_head: bool = False  # whether a borrowed head keeps any bias that the target has
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class VocabularyEnds(nn.Module):
         if self.vocabulary.own_head:
             return self.lm_head
         if (tokens := self.draft_tokens()) is None:
-            return borrowed.head
+            return borrowed.head if self.vocabulary.biased_head else linear_of(borrowed.head.weight)
         return linear_of(borrowed.head.weight.detach()[tokens.to(borrowed.head.weight.device)])
 
 

@@ -50,7 +50,8 @@ def check_destination(folder: Path, overwrite: bool, mark: str | None = None) ->
         raise OSError(f"Cannot write to {str(folder)!r}: name a folder that you may create or write to.")
 
     def existing(name: str) -> bytes | None:
-        return (folder / name).read_bytes() if (folder / name).exists() else None
+        path = folder / name
+        return (path.read_bytes() if name == CONFIG else b"") if path.exists() else None  # weights can be huge
 
     check_replaceable(str(folder), existing, overwrite, mark)
 
@@ -65,7 +66,8 @@ def check_replaceable(
         is_ours = mark in config
     else:  # a damaged drafter may be replaced too
         is_ours = config.get("model_type") == MODEL_TYPE or (not config and existing(WEIGHTS) is not None)
-    if (content is not None and not is_ours) or existing("adapter_config.json") is not None:
+    holds_work = content is not None or (mark is not None and existing("model.safetensors") is not None)
+    if (holds_work and not is_ours) or existing("adapter_config.json") is not None:
         raise FileExistsError(f"{place!r} holds a model or other work, which saving would break: choose another place.")
     if is_ours and not overwrite:
         raise FileExistsError(f"{place!r} holds an earlier result: choose another place, or pass `overwrite`.")

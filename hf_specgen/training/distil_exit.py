@@ -81,8 +81,7 @@ class DistilExit(Recipe):
         return {"early agreement": hits[:, 0].mean().item(), "early agreement, top 8": hits.sum(dim=1).mean().item()}
 
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
-        weights = self.adapter.state_dict(prefix=ADAPTER)
-        tensors = {name: (one.half() if one.ndim > 1 else one).cpu() for name, one in weights.items()}
+        tensors = {name: one.cpu() for name, one in self.adapter.rounded_weights(ADAPTER).items()}
         contents = Contents(
             "echo", warmed_memory(self._seen, self.job.model) | tensors, {"exit_layer": self._exit_layer}
         )

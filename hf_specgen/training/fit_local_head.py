@@ -19,8 +19,9 @@ from .sampled_softmax import SampledSoftmax
 from .tune_fusion import tune_fusion
 
 RANK, STATE_SIZE = 256, 512
-WINDOWS, STEPS_IN_WINDOW, DECAY = 256, 6, 3.0
-EPOCHS, DROPOUT = 2, 0.1
+LENGTHS = (2, 3, 3, 15)  # of a step's windows: mostly short, since few drafts get far
+BATCH, EPOCHS = 1024, 8  # in predictions
+DECAY, DROPOUT = 7.0, 0.1
 
 
 class FitLocalHead(Recipe):
@@ -32,13 +33,12 @@ class FitLocalHead(Recipe):
         super().__init__(job, corpus)
         self._borrowed, self._dflash = lend(job.model), dflash
         size, width = self._borrowed.head.weight.shape
-        self._length = 1 + (STEPS_IN_WINDOW if head == "gru" else 1)
+        self._lengths = LENGTHS if head == "gru" else (1,)
         self._windows, self._held_out = self._cut(corpus.training), self._cut(corpus.held_out)
         if not len(self._windows):
             raise ValueError("The texts are too short to learn from: give texts of at least three tokens.")
         self.tokens = len(self._windows)
-        self._batch = WINDOWS * STEPS_IN_WINDOW // (self._length - 1)
-        self.steps = max(EPOCHS * self.tokens // WINDOWS, 16)
+        self.steps = max(EPOCHS * self.tokens // BATCH, 16)
         answers = [token for text in corpus.training for token in text.tokens[text.prompt_length :]]
         self._counts = torch.tensor(answers).bincount(minlength=size)
         self._softmax = SampledSoftmax(self._counts)
@@ -55,10 +55,11 @@ class FitLocalHead(Recipe):
 
     def _cut(self, texts: list[Text]) -> Tensor:
         """A window from every token that follows the shared opening, filled up with -1."""
-        rows = [torch.zeros(0, self._length, dtype=torch.long)]
+        size = 1 + max(self._lengths)
+        rows = [torch.zeros(0, size, dtype=torch.long)]
         for text in texts:
             if len(tokens := text.tokens[self.corpus.opening + 1 :]) > 1:
-                rows.append(torch.tensor(tokens + [-1] * (self._length - 2)).unfold(0, self._length, 1))
+                rows.append(torch.tensor(tokens + [-1] * (size - 2)).unfold(0, size, 1))
         return torch.cat(rows)
 
     def _features(self, windows: Tensor, noise: float = 0.0) -> Tensor:
@@ -66,7 +67,8 @@ class FitLocalHead(Recipe):
         return self.head.features(dropout(self.head(dropout(inputs, noise)), noise))
 
     def forward(self) -> Tensor:
-        windows, device = self._windows[torch.randint(self.tokens, (self._batch,))], self.job.model.device
+        length, device = self._lengths[int(torch.randint(len(self._lengths), ()))], self.job.model.device
+        windows = self._windows[torch.randint(self.tokens, (BATCH // length,)), : 1 + length]
         labels = windows[:, 1:].contiguous()
         tokens, offsets = self._softmax.draw(labels[labels >= 0])
         logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._borrowed, tokens).T + offsets.to(device)
@@ -79,7 +81,7 @@ class FitLocalHead(Recipe):
     @torch.no_grad()
     def evaluate(self, is_trained: bool) -> Figures:
         rows, hits = self.head.output_rows(self._borrowed), [torch.zeros(0)]
-        for windows in self._held_out[:: self._length - 1].split(64):
+        for windows in self._held_out[::4, :5].split(64):
             guesses = (self._features(windows) @ rows.T).argmax(dim=-1).cpu()
             hits.append((guesses == windows[:, 1:])[windows[:, 1:] >= 0])
         return {"next tokens that the head guesses alone": torch.cat(hits).mean().nan_to_num().item()}

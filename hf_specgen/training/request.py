@@ -70,6 +70,8 @@ class Request:
             raise ValueError(f"`head` must be 'gru' or 'markov', not {self.head!r}.")
         if self.dflash is not None and not isinstance(self.dflash, str):
             raise TypeError(f"`dflash` must be a folder or a Hub id, not a {type(self.dflash).__name__}.")
+        if self.dflash == "":
+            raise ValueError("`dflash` is empty: name a DFlash drafter, or leave it out.")
         if self.full and not self.layerskip:
             raise ValueError("`full` says how `layerskip` tunes the model: add that, or leave `full` out.")
         if self.layerskip and not self.full and importlib.util.find_spec("peft") is None:
@@ -136,4 +138,6 @@ def _network(model: Any, source: str) -> Any:
     drafter = load_drafter(model, source, budget=1)
     if not isinstance(drafter, DFlashDrafter):
         raise ValueError(f"`dflash` must hold a DFlash drafter, and {source!r} holds another kind.")
+    if layer_count(model) in drafter.taps:
+        raise ValueError(f"{source!r} reads the model's last layer, which tuning cannot: leave `dflash` out.")
     return drafter.modules.network

@@ -87,7 +87,7 @@ def train(
     )
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise ValueError(f"`minutes` must be a number above 0, or None for no limit, not {minutes!r}.")
-    _check_output(folder, model, overwrite, request.layerskip)
+    _check_output(folder, model, request, overwrite)
     examples = None if data is None else read_examples(data)
     with torch.inference_mode(False), _accelerate_left_as_found():
         model, accelerator = _placed(model, request.layerskip)
@@ -144,11 +144,12 @@ def _run(
         return job.on_main(finish)
 
 
-def _check_output(folder: Path, model: Any, overwrite: bool, saves_model: bool) -> None:
-    source = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
-    if source and Path(source).expanduser().resolve() == folder.resolve():
-        raise ValueError(f"{str(folder)!r} is the model's own folder: choose another `output`.")
-    check_destination(folder, overwrite, LAYERSKIP_MARK if saves_model else None)
+def _check_output(folder: Path, model: Any, request: Request, overwrite: bool) -> None:
+    name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
+    for owner, source in (("the model", name), ("the DFlash drafter", request.dflash)):
+        if source and Path(source).expanduser().resolve() == folder.resolve():
+            raise ValueError(f"{str(folder)!r} is {owner}'s own folder: choose another `output`.")
+    check_destination(folder, overwrite, LAYERSKIP_MARK if request.layerskip else None)
 
 
 def _placed(model: Any, has_idle_parameters: bool) -> tuple[Any, Accelerator]:

@@ -95,7 +95,7 @@ def test_transformers_dialect(target, tmp_path, window):
         ({"dflash_config": {"mask_token_id": MASK}}, {"target_layer_ids": [1, 5]}),
         ({"rope_scaling": YARN}, {"rope": YARN}),
         (
-            {"layer_types": ["sliding_attention"] * 2, "sliding_window": 7},
+            {"layer_types": ["sliding_attention"] * 2, "sliding_window": 7, "is_causal": False},
             {"layer_types": ["sliding_attention"] * 2, "sliding_window": 6},
         ),
     ],
@@ -140,6 +140,15 @@ def test_what_speculators_itself_saves_and_computes(speculators, target, tmp_pat
         logits = speculators_block(network, target, ids)
         for path, children in found.items():
             assert_offered(children, logits[len(path)], DRAFT_TOKENS if network.use_draft_vocab else None)
+
+
+def test_z_labs_sliding_layers_are_causal(target, write):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
+    weights, found = usual_names(stock_network()), []
+    for config in ({**Z_LAB, **layers}, {**SPECULATORS, "transformer_layer_config": QWEN | layers}, Z_LAB):
+        found.append(offers(target, load_drafter(target, write(config, weights), budget=8))[0][1][()])
+    assert found[0] == pytest.approx(found[1], abs=1e-5)
+    assert found[0] != pytest.approx(found[2], abs=1e-5)
 
 
 @pytest.mark.parametrize(("width", "inner", "parameters"), [(4096, 12288, 1_048_626_432), (2560, 9728, 537_427_200)])
@@ -193,6 +202,9 @@ def test_other_weight_files(target, write, layout):
         ({**Z_LAB, "dflash_config": {**OWN, "target_layer_ids": [1, 8]}}, {}, r"hidden states \[2, 9\]"),
         ({**Z_LAB, "dflash_config": {**OWN, "mask_token_id": 96}}, {}, "a token for its mask"),
         ({**Z_LAB, "block_size": "16"}, {}, '`block_size` cannot be "16"'),
+        ({**Z_LAB, "is_causal": True}, {}, "causal attention in a full layer"),
+        ({**Z_LAB, "rope_scaling": {"rope_type": "llama3"}}, {}, "rotary settings"),
+        ({"model_type": "muse_glimmer_assistant", "block_size": "8"}, {}, "block_size"),
         ({**Z_LAB, "block_size": 1}, {}, "`block_size` of 1"),
         ({**Z_LAB, "num_target_layers": 36}, {}, "a model of 36 layers"),
         ({**Z_LAB, "vocab_size": 151936}, {}, "vocabulary of 151936"),

@@ -67,6 +67,7 @@ def flat_weights(network):
     [
         ({"architectures": ["LlamaForCausalLM"], "draft_vocab_size": len(DRAFT_TOKENS)}, USUAL_TAPS),
         ({"architectures": ["LlamaForCausalLM"]}, USUAL_TAPS),
+        ({"model_type": "qwen3", "eagle_aux_hidden_state_layer_ids": [0, 1, 3]}, [0, 1, 3]),
         (
             {
                 "architectures": ["LlamaForCausalLMEagle3"],

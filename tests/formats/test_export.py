@@ -60,7 +60,8 @@ def test_the_keys_that_fail_silently(target, tmp_path):
 def test_only_an_earlier_export_is_replaced_and_only_on_request(target, tmp_path, capsys):
     save(target, tmp_path)
     assert [export(target, tmp_path), export(target, tmp_path), export(target, tmp_path, "--overwrite")] == [0, 2, 0]
-    for taken in (tmp_path / "ours", target.name_or_path):
+    (tmp_path / "model.safetensors").write_text("mine")
+    for taken in (tmp_path / "ours", target.name_or_path, tmp_path):
         assert export(target, tmp_path, "--overwrite", "--output", str(taken)) == 2
         assert "other work" in capsys.readouterr().err
 

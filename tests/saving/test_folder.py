@@ -57,6 +57,15 @@ def test_format_version_1_still_loads_whole(method):
     assert offered(model, drafter).tokens_per_pass > offered(model, load_drafter(model, budget=8)).tokens_per_pass
 
 
+@pytest.mark.parametrize("name", ["dflash", "dflash with dels", "eagle3"])
+def test_networks_of_format_version_1_still_draft_the_same(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "model")
+    source, _, head = name.partition(" with ")
+    drafter = load_drafter(model, VERSION_1 / source, budget=8, **({"local_head": VERSION_1 / head} if head else {}))
+    drafts = [one.trees[0].tokens for one in offered(model, drafter).rounds[1:4]]
+    assert drafts == json.loads((VERSION_1 / "drafts.json").read_text())[name]
+
+
 def rewrite(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 

@@ -2,15 +2,18 @@
 
 import base64
 import hashlib
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from hf_specgen import load_drafter
 
+from ..support.networks import network_drafter
 from .test_folder import offered
 
 
@@ -98,3 +101,12 @@ def test_a_private_upload_never_goes_to_a_public_repository(llama, hub):
     with pytest.raises(ValueError, match="is public"):
         load_drafter(llama, budget=2).push_to_hub("me/drafter", token="test", private=True)
     assert hub.commits == 0
+
+
+def test_a_published_head_is_found_in_a_folder_of_a_repository(hub, llama, tmp_path):
+    network_drafter("dflash", llama).save_pretrained(tmp_path / "dflash")
+    torch.save({"embedding_weight": torch.ones(96, 2), "lm_head_weight": torch.ones(96, 2)}, head := io.BytesIO())
+    hub.files["merged_markov_local_head.pt"] = head.getvalue()
+    options = {"beta": 0, "budget": 4, "cache_dir": tmp_path / "cache"}
+    assert load_drafter(llama, tmp_path / "dflash", local_head="me/drafter/small", **options).method == "dels"
+    assert list((tmp_path / "cache").rglob("small/merged_markov_local_head.pt"))

@@ -45,7 +45,7 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
 
 @pytest.mark.parametrize("head", ["gru", "markov"])
 def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_path, monkeypatch, head):
-    monkeypatch.setattr(fit_local_head, "EPOCHS", 6)
+    monkeypatch.setattr(fit_local_head, "EPOCHS", 20)
     step, passes = fit_local_head.FitLocalHead.forward, count_calls(monkeypatch, DFlash, "forward")
     hook = model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
 
@@ -109,6 +109,7 @@ def test_the_sampled_softmax_estimates_the_whole_sum():
         ("dels", {"layers": 2}, "belongs to the method dflash"),
         ("dels", {"head": "lstm"}, "'gru' or 'markov'"),
         ("dels", {"dflash": "retrieval"}, "must hold a DFlash drafter"),
+        ("dels", {"dflash": ""}, "is empty"),
         ("eagle3", {}, "must be one of retrieval, echo, dflash, dels"),
     ],
 )
@@ -116,3 +117,8 @@ def test_bad_requests_are_refused_before_any_work(model, tmp_path, method, optio
     with pytest.raises(ValueError, match=words):
         train(method, model, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_head_never_replaces_the_drafter_that_it_is_tuned_with(model, dflash):
+    with pytest.raises(ValueError, match="the DFlash drafter's own folder"):
+        train("dels", model, dflash, dflash=dflash, overwrite=True)

@@ -72,9 +72,7 @@ class EchoDrafter(RetrievalDrafter):
         return self._state_kind(request, self.memory, self.agreement)
 
     def contents(self) -> Contents:
-        weights = {} if self._adapter is None else self._adapter.state_dict(prefix=ADAPTER)
-        # Matrices were rounded to 16 bits when training ended.
-        tensors = {name: weight.half() if weight.ndim > 1 else weight for name, weight in weights.items()}
+        tensors = {} if self._adapter is None else self._adapter.rounded_weights(ADAPTER)
         return Contents("echo", self.memory.tensors() | tensors, self._options, self._training)
 
     def propose(self, turn: Turn) -> dict[int, Tree]:
