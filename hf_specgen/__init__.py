@@ -8,10 +8,19 @@ Importing this package wraps `GenerationMixin.generate`. Calls without one of ou
 
 from .generation import FallbackWarning, install_hook
 from .loading import load_drafter
-from .processors import LongShortFusion
+from .processors import EnsembleLogitsProcessor, LongShortFusion
 from .training import train
+from .verifiers import EnsembleVerifier, optimal_acceptance
 
-__all__ = ["FallbackWarning", "LongShortFusion", "load_drafter", "train"]
+__all__ = [
+    "EnsembleLogitsProcessor",
+    "EnsembleVerifier",
+    "FallbackWarning",
+    "LongShortFusion",
+    "load_drafter",
+    "optimal_acceptance",
+    "train",
+]
 __version__ = "0.1.0.dev0"
 
 install_hook()

@@ -5,6 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from .data import Example
 from .target import position_limit
 
 
@@ -17,6 +18,17 @@ def encode(tokenizer: Any, turns: Sequence[str], raw: bool = False) -> list[int]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
     except TemplateError as error:
         raise ValueError(f"The model's chat template refused the prompt ({error}): try `generate --raw`.") from error
+
+
+def chat_tokens(tokenizer: Any, example: Example, count: int, is_prompt: bool) -> list[int]:
+    """Of its first `count` messages."""
+    if not tokenizer.chat_template:
+        return tokenizer.encode("\n\n".join(text for _, text in example.messages[:count]), verbose=False)
+    messages = [{"role": role, "content": text} for role, text in example.messages[:count]]
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=is_prompt).input_ids
+    except TemplateError as error:
+        raise ValueError(f"{example.place}, is refused by the model's chat template ({error}): mend it.") from error
 
 
 def generate_arguments(
@@ -35,6 +47,7 @@ def generate_arguments(
         **batch,
         **sampling,
         "num_beams": 1,
+        "assistant_ensemble_weight": None,  # a model's own settings must not make a run lossy unseen
         "max_new_tokens": max_new_tokens,
         "pad_token_id": tokenizer.pad_token_id,
     }

@@ -1,7 +1,9 @@
 """Emitting tokens: the user's processors, stopping criteria and streamer, called as plain decoding does."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,13 +12,15 @@ from torch import Tensor
 
 from .target.stock import Call
 
+# These only reshape the scores that they are given, so they suit a drafter's too.
+_WARPERS = tuple(
+    getattr(transformers, f"{name}LogitsWarper") for name in "Epsilon Eta MinP Temperature TopK TopP Typical".split()
+)
 # These keep no state and treat all rows alike, so they can be given one row at a time.
-_ROW_BY_ROW = tuple(
+_ROW_BY_ROW = _WARPERS + tuple(
     getattr(transformers, name)
     for name in """
-    EosTokenCriteria MaxLengthCriteria StopStringCriteria
-    EpsilonLogitsWarper EtaLogitsWarper MinPLogitsWarper TemperatureLogitsWarper TopKLogitsWarper
-    TopPLogitsWarper TypicalLogitsWarper ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
+    EosTokenCriteria MaxLengthCriteria StopStringCriteria ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
     ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
     MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
     RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
@@ -48,10 +52,33 @@ class Cohort:
         """Whether this row has ended, and only gets padding while the others go on."""
         return self._padding is not None and not self.running[member]
 
+    @property
+    def can_look_ahead(self) -> bool:
+        return len(self.rows) == 1 and all(type(one) in _ROW_BY_ROW for one in self._processors)
+
+    def look_ahead(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
+        """The scores that the lone row would have after these further tokens."""
+        ids = torch.cat([self.ids, self.ids.new_tensor([tokens])], dim=-1)
+        return self._processors(ids, self._own(logits))
+
     def process(self, logits: Tensor) -> Tensor:
-        """The scores of the next step. Processors may keep state: call this once per step."""
-        logits = logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
-        scores = self._processors(self.ids, logits)
+        """The scores of the next step. Processors may keep state: call this, or `process_in_two`, once per step."""
+        logits = self._own(logits)
+        return self._recorded(self._processors(self.ids, logits), logits)
+
+    def process_in_two(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Those scores, and first what they were before the final warpers: what is ruled out there is banned."""
+        logits, cut = self._own(logits), len(self._processors) - len(final_warpers(self._processors))
+        before, warp = (
+            transformers.LogitsProcessorList(one) for one in (self._processors[:cut], self._processors[cut:])
+        )
+        unwarped = before(self.ids, logits)
+        return unwarped, self._recorded(warp(self.ids, unwarped), logits)
+
+    def _own(self, logits: Tensor) -> Tensor:
+        return logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
+
+    def _recorded(self, scores: Tensor, logits: Tensor) -> Tensor:
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -74,6 +101,15 @@ class Cohort:
         if self._call.streamer is not None:
             self._call.streamer.put(column.cpu())
         return appended
+
+
+def final_warpers(processors: Sequence[Any]) -> list[Any]:
+    kinds = (*_WARPERS, transformers.LogitNormalization)
+    return list(takewhile(lambda one: type(one) in kinds, reversed(processors)))[::-1]
+
+
+def warpers_among(processors: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+    return partial(transformers.LogitsProcessorList(one for one in processors if type(one) in _WARPERS), None)
 
 
 def _for_rows(processor: Any, rows: list[int]) -> Any:

@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
-from .drafters.base import Drafter
+from .drafters.base import Drafter, Proposer
+from .drafters.drawn import DrawnDrafts
 from .loop import Loop
 from .stats import Speculation
 from .target import Target, Unsupported, layer_count, stock
-from .verifiers import resolve_verifier
+from .verifiers import Verifier, resolve_verifier
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _DRAFTER_POSITION = _PARAMETERS.index("assistant_model")
@@ -37,17 +38,16 @@ def install_hook() -> None:
             return plain(self, *args, **kwargs)
         arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
         del arguments["assistant_model"]
-        return _generate_with(drafter, self, arguments)
+        return generate_with(drafter, self, arguments, Speculation())
 
     generate.hf_specgen_hook = True  # type: ignore[attr-defined]
     GenerationMixin.generate = generate  # type: ignore[method-assign]
 
 
-def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> Any:
+def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats: Speculation) -> Any:
     drafter.check_target(model)
-    verifier = resolve_verifier(arguments.pop("verifier", None))
+    verifier = resolve_verifier(arguments.pop("verifier", None), stock.ensemble_weight(model, arguments))
     stock.undo_assistant_changes(model, arguments)
-    stats = Speculation()
 
     def note_fallback(reason: str) -> None:
         stats.fallback = reason
@@ -55,6 +55,8 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
             warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=2)
 
     def decode(call: stock.Call) -> Any:
+        rule = verifier.for_call(call, stats)
+        proposer = _proposer(drafter, rule, model)
         target = Target(model, drafter.settings.kernels, drafter.settings.prepack)
         try:
             session = target.open(call, drafter.exit_layer)
@@ -65,9 +67,11 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
             return output
         if drafter.taps:
             session.tap(drafter.taps)
-        stats.lossless = verifier.lossless
+        if rule.drawing is not None and rule.drawing.with_states:
+            session.tap_last()
+        stats.lossless = rule.lossless
         budget = drafter.new_budget(lambda: target.pass_cost(call))
-        output = Loop(call, session, drafter, budget, verifier, stats).run()
+        output = Loop(call, session, proposer, budget, rule, stats).run()
         if session.watch.saw_change:
             note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
         return output
@@ -82,6 +86,18 @@ def _generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any]) -> A
     if isinstance(output, ModelOutput):
         output.speculation = stats
     return output
+
+
+def _proposer(drafter: Drafter, verifier: Verifier, model: Any) -> Proposer:
+    if verifier.drawing is None:
+        return drafter
+    if drafter.lacks_distribution:
+        raise ValueError(
+            f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
+            f"{drafter.lacks_distribution}: use a draft model, DFlash or EAGLE-3 without retrieval, or the match rule."
+        )
+    verifier.check(model, drafter.state_width)
+    return DrawnDrafts(drafter, verifier.drawing)
 
 
 def _count_plain_steps(stats: Speculation, model: Any, output: Any, prompt_length: int) -> None:

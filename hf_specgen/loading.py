@@ -11,10 +11,9 @@ from transformers import GenerationMixin
 
 from .drafters.base import Drafter, Settings
 from .drafters.echo import EchoDrafter
-from .drafters.model import ModelDrafter
+from .drafters.model import ModelDrafter, SharedVocabulary, TranslatedVocabulary
 from .drafters.network import DeLSDrafter, DFlashDrafter, Eagle3Drafter
 from .drafters.retrieval import RetrievalDrafter
-from .drafters.vocabulary import SharedVocabulary, TranslatedVocabulary
 from .formats import Checkpoint, read_published
 from .local_heads import LoadedHead, load_local_head, with_prior
 from .models.dflash import DFlash
@@ -152,6 +151,10 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
 
 
 def _saved_network(saved: Contents, name: str) -> Any:
+    if saved.method == "diversed":
+        raise ValueError(
+            f"{name!r} holds no drafter but a head: pass `verifier=EnsembleVerifier.from_pretrained(...)`."
+        )
     network = saved_network(saved, "eagle3" if saved.method == "eagle3" else "dflash", name)
     if network is None and saved.method == "dels":
         raise ValueError(f"{name!r} holds only a local head: pass it as `local_head`, with a DFlash drafter as source.")

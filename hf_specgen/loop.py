@@ -7,20 +7,20 @@ from typing import Any
 
 from .budget import Budget
 from .cohorts import Cohort, form_cohorts, join_sequences
-from .drafters.base import Drafter, DraftState, Outcome, Request, Turn
+from .drafters.base import DraftState, Outcome, Proposer, Request, Turn
 from .machine import wait_for
 from .stats import Round, Speculation
 from .target.session import Scores, Session
 from .target.stock import Call, build_output
 from .tree import Allowance, Tree
-from .verifiers import Verdict, Verifier
+from .verifiers import Scored, Verdict, Verifier
 
 
 class Loop:
     """Runs one `generate` call."""
 
     def __init__(
-        self, call: Call, session: Session, drafter: Drafter, budget: Budget, verifier: Verifier, stats: Speculation
+        self, call: Call, session: Session, drafter: Proposer, budget: Budget, verifier: Verifier, stats: Speculation
     ) -> None:
         self.call, self.session, self.drafter = call, session, drafter
         self.budget, self.verifier, self.stats = budget, verifier, stats
@@ -67,8 +67,7 @@ class Loop:
         start = perf_counter()
         allowance = self.budget.allow(len(rows), self.session.context, self._room(), self._depth(self.active), branches)
         if allowance is not None:
-            for state in self.states.values():
-                state.catch_up()
+            self.drafter.catch_up(list(self.states.values()))
         caught_up = perf_counter()
 
         roots = {row: Tree.root(self.roots[row]) for row in rows}
@@ -103,7 +102,7 @@ class Loop:
             tree = drafts[row] if row in drafts else self._padding(row, own.chain_length)
             trees[row] = tree.within(self.session.vocabulary_size)  # prompts can hold tokens that cannot be embedded
         width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
-        return {row: tree.first(width) for row, tree in trees.items()}
+        return {row: tree if tree.draws else tree.first(width) for row, tree in trees.items()}
 
     def _room(self) -> int:
         """Some hooks act only on passes of one token, so with hooks the first pass after the prompt is one."""
@@ -123,10 +122,11 @@ class Loop:
     def _verify(self, trees: dict[int, Tree], scores: Scores) -> dict[int, Verdict]:
         verdicts: dict[int, Verdict] = {}
         counted: dict[int, Verdict] = {}
+        states = self.session.last_states(scores.logits.shape[1])
         for cohort in self.active:
-            logits = scores.logits[len(verdicts) : len(verdicts) + len(cohort.rows)]
-            before = cohort.written.copy()
-            found = self.verifier.verify([trees[row] for row in cohort.rows], logits, cohort)
+            rows, before = slice(len(verdicts), len(verdicts) + len(cohort.rows)), cohort.written.copy()
+            own_trees, own_states = [trees[row] for row in cohort.rows], None if states is None else states[rows]
+            found = self.verifier.verify(Scored(own_trees, scores.logits[rows], own_states), cohort)
             for row, verdict, was, now in zip(cohort.rows, found, before, cohort.written, strict=True):
                 verdicts[row] = verdict
                 self.roots[row] = verdict.tokens[-1]
@@ -135,7 +135,7 @@ class Loop:
         self.session.keep([verdict.path for verdict in verdicts.values()])
         self.stats.record(
             Round(
-                {row: trees[row] for row in counted},
+                {row: trees[row].without_draws() for row in counted},
                 {row: verdict.path for row, verdict in counted.items()},
                 {row: verdict.tokens for row, verdict in counted.items()},
             )

@@ -16,6 +16,11 @@ from safetensors import SafetensorError
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "trust_remote_code")
 
 
+def check_hub_options(options: dict[str, Any], *own: str) -> None:
+    if unknown := [name for name in options if name not in HUB_OPTIONS]:
+        raise TypeError(f"Unknown option {unknown[0]!r}: use one of {', '.join([*own, *HUB_OPTIONS])}.")
+
+
 def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_map: Any = None, **hub: Any) -> Any:
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype

@@ -21,10 +21,22 @@ class Totals:
     drafted: int = 0
     accepted: int = 0
     layer_passes: int = 0  # calls of one of the target's decoder layers
+    lossless: bool = True
+    summed_variation: float = 0.0  # over the new tokens, between what each was chosen from and the target
+    summed_divergence: float = 0.0
 
     @property
     def tokens_per_pass(self) -> float:
         return self.tokens / self.passes if self.passes else 0.0
+
+    @property
+    def total_variation(self) -> float:
+        return self.summed_variation / self.tokens if self.tokens else 0.0
+
+    @property
+    def divergence(self) -> float:
+        """KL(target ‖ mixture), in nats per token."""
+        return self.summed_divergence / self.tokens if self.tokens else 0.0
 
     def add(self, other: "Totals") -> None:
         self.tokens += other.tokens
@@ -32,13 +44,15 @@ class Totals:
         self.drafted += other.drafted
         self.accepted += other.accepted
         self.layer_passes += other.layer_passes
+        self.lossless &= other.lossless
+        self.summed_variation += other.summed_variation
+        self.summed_divergence += other.summed_divergence
 
 
 @dataclass
 class Speculation(Totals):
     """The `.speculation` of a `generate` output."""
 
-    lossless: bool = True
     fallback: str | None = None  # why the call ran plain
     rounds: list[Round] = field(default_factory=list, repr=False)
 

@@ -3,11 +3,24 @@
 import heapq
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 MAX_NODES = 256
 TYPICAL_ACCEPTANCE = 0.7  # of some child of a node, for judging a draft pass before it is run
+Path = tuple[int, ...]  # the drafted tokens that lead to a node
 Children = Iterable[tuple[int, float]]  # (token, chance of acceptance if the parent is accepted)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The drafter's distribution after one node, and which children were drawn from it. The others were chosen."""
+
+    logits: Tensor  # over the target's vocabulary, before any warper
+    probs: Tensor  # after the call's warpers
+    drawn: list[int]  # in order, without replacement, and with the chosen children withheld
+    state: Tensor | None = None  # the drafter's last hidden state
 
 
 @dataclass
@@ -15,13 +28,14 @@ class Tree:
     """Possible continuations of a text. Node 0 is its newest token, and parents precede children.
 
     `chances[node]` estimates how likely the whole path to the node is to be accepted. A chain and
-    a lone root are trees too.
+    a lone root are trees too. One with `draws` must be scored whole: a cut that looks at drawn tokens is a bias.
     """
 
     tokens: list[int]
     parents: list[int] = field(default_factory=lambda: [-1])
     depths: list[int] = field(default_factory=lambda: [0])
     chances: list[float] = field(default_factory=lambda: [1.0])
+    draws: dict[int, Draw] = field(default_factory=dict, repr=False, compare=False)  # by parent
 
     @classmethod
     def root(cls, token: int) -> "Tree":
@@ -47,6 +61,15 @@ class Tree:
             if self.parents[node] == parent and self.tokens[node] == token:
                 return node
         return None
+
+    def children(self, parent: int) -> list[int]:
+        return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
+
+    def path_to(self, node: int) -> Path:
+        return (*self.path_to(self.parents[node]), self.tokens[node]) if node else ()
+
+    def without_draws(self) -> "Tree":
+        return replace(self, draws={}) if self.draws else self
 
     def follow(self, tokens: Iterable[int]) -> list[int]:
         """The root, then the nodes that spell as many of `tokens` as the tree holds."""
@@ -114,42 +137,53 @@ class Allowance:
         return min(len(self.least_chances), self.depth)
 
 
-def grow_tree(
-    root: int,
-    expand: Callable[[Tree, list[int]], Iterable[Children]],
-    allowance: Allowance,
-    width: int = 1,
-) -> Tree:
-    """Grow the tree whose nodes have the highest total chance (DDTree, arXiv 2604.12989).
+class Growth:
+    """Grows the tree whose nodes have the highest total chance (DDTree, arXiv 2604.12989).
 
-    `expand(tree, nodes)` gives the children of each node, likeliest first. It gets up to `width`
-    nodes at once, for drafters that pay by the call.
+    While there is a `frontier`, give `advance` the children of its nodes, likeliest first. It holds
+    up to `width` nodes at once, for drafters that pay by the call.
     """
-    tree, least = Tree.root(root), allowance.least_chances
-    waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token), with one child of each parent
-    siblings: dict[int, Iterator[tuple[int, float]]] = {}
-    taken: list[float] = []  # -chance of each node, sorted
 
-    def has_room(chance: float) -> bool:
-        rank = bisect_right(taken, -chance)
-        return rank < len(least) and chance > least[rank]
+    def __init__(self, root: int, allowance: Allowance, width: int = 1) -> None:
+        self.tree = Tree.root(root)
+        self.frontier = [0] if allowance.least_chances and allowance.depth > 0 else []
+        self._allowance, self._least, self._width = allowance, allowance.least_chances, width
+        self._waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token): one for each parent
+        self._siblings: dict[int, Iterator[tuple[int, float]]] = {}
+        self._taken: list[float] = []  # -chance of each node, sorted
 
-    def offer_next_child(parent: int) -> None:
-        if (child := next(siblings[parent], None)) is not None:
-            heapq.heappush(waiting, (-tree.chances[parent] * min(child[1], 1.0), parent, child[0]))
-
-    frontier = [0] if least and allowance.depth > 0 else []
-    while frontier:
-        for parent, children in zip(frontier, expand(tree, frontier), strict=True):
-            siblings[parent] = iter(children)
-            offer_next_child(parent)
-        frontier = []
-        while waiting and len(frontier) < width and has_room(-waiting[0][0]):
+    def advance(self, children: Iterable[Children]) -> None:
+        tree, waiting, allowance = self.tree, self._waiting, self._allowance
+        for parent, own in zip(self.frontier, children, strict=True):
+            self._siblings[parent] = iter(own)
+            self._offer_next_child(parent)
+        self.frontier = []
+        while waiting and len(self.frontier) < self._width and self._has_room(-waiting[0][0]):
             key, parent, token = heapq.heappop(waiting)
             node = tree.add(parent, token, -key)
-            insort(taken, key)
+            insort(self._taken, key)
             if allowance.branches:
-                offer_next_child(parent)
-            if tree.depths[node] < allowance.depth and token not in allowance.end_tokens and has_room(-key):
-                frontier.append(node)
-    return tree.likeliest(len(least) + 1)
+                self._offer_next_child(parent)
+            if tree.depths[node] < allowance.depth and token not in allowance.end_tokens and self._has_room(-key):
+                self.frontier.append(node)
+
+    def result(self) -> Tree:
+        return self.tree.likeliest(len(self._least) + 1)
+
+    def _has_room(self, chance: float) -> bool:
+        rank = bisect_right(self._taken, -chance)
+        return rank < len(self._least) and chance > self._least[rank]
+
+    def _offer_next_child(self, parent: int) -> None:
+        if (child := next(self._siblings[parent], None)) is not None:
+            heapq.heappush(self._waiting, (-self.tree.chances[parent] * min(child[1], 1.0), parent, child[0]))
+
+
+def grow_tree(
+    root: int, expand: Callable[[Tree, list[int]], Iterable[Children]], allowance: Allowance, width: int = 1
+) -> Tree:
+    """A whole `Growth`, where `expand(tree, nodes)` gives the children of each node."""
+    growth = Growth(root, allowance, width)
+    while growth.frontier:
+        growth.advance(expand(growth.tree, growth.frontier))
+    return growth.result()

@@ -131,6 +131,10 @@ def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
         (["bench", "--drafter", "echo", "retrieval"], "repeat `--drafter`"),
         (["generate", "--exit-layer", "2", "Hi"], "Unknown option"),
         (["train", "echo", "--output", "unmade", "--full"], "`layerskip`"),
+        (["generate", "--verifier", "blok", "Hi"], "Unknown verifier"),
+        (["bench", "--weights", "0.5"], "add `--reward`"),
+        (["bench", "--reward", "exact", "--prompts", "PROMPTS"], "one drafter"),
+        (["bench", "--reward", "exact", "--prompts", "PROMPTS", "--drafter", "echo"], "has no answer"),
         (["bench", "--json", "no/where.json"], "Cannot write"),
     ],
 )
@@ -140,3 +144,20 @@ def test_bad_input_ends_with_one_line(folder, capsys, arguments, words):
     last = capsys.readouterr().err.strip().splitlines()[-1]
     assert last.startswith("hf-specgen: ")
     assert words in last
+
+
+def test_bench_sets_each_rule_beside_its_bound_and_labels_lossy_ones(bench, folder, tmp_path):
+    rules = [
+        word for rule in ("block", "multi-draft", "0.5") for word in ("--drafter", str(folder), f"verifier={rule}")
+    ]
+    assert main([*bench, "--methods", "plain", "--budget", "4", "--temperature", "1", *rules]) == 0
+    overall = json.loads((tmp_path / "out.json").read_text())["overall"]
+    rates = [(row["acceptance"], row["optimal_acceptance"]) for row in overall.values()]
+    assert rates == [(None, None), *[(1, pytest.approx(1, abs=1e-3))] * 2, (None, None)]
+    assert [name.endswith("(lossy)") for name in overall] == [False, False, False, True]
+
+
+def test_generate_says_when_it_was_lossy(folder, capsys):
+    options = ["--model", str(folder), "--drafter", str(folder), "--budget", "4", "--max-new-tokens", "6"]
+    assert main(["generate", *options, "--verifier", "0.5", "Hello"]) == 0
+    assert "lossy" in capsys.readouterr().err

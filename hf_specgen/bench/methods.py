@@ -6,6 +6,8 @@ from typing import Any
 
 from ..drafters.base import Drafter
 from ..loading import load_drafter
+from ..verifiers.rejection import RejectionVerifier
+from .audit import Audit
 from .memory import memory_in_use
 
 PLAIN, EARLY_EXIT, KERNELS = "plain", "early-exit", "kernels"
@@ -20,6 +22,7 @@ class Method:
     name: str
     arguments: dict[str, Any]
     foreign_bytes: int = 0  # memory that the process holds only for other methods
+    audit: Audit | None = None
 
 
 def prepare_methods(
@@ -34,7 +37,7 @@ def prepare_methods(
 ) -> list[Method]:
     """Load and warm up each method, noting how much memory the draft model and our library hold.
 
-    `more_drafters` gives the arguments of `load_drafter` for those of the `names` that are not built in.
+    `more_drafters` gives the arguments of `load_drafter`, and a `verifier`, for the `names` that are not built in.
     """
     arguments: dict[str, dict[str, Any]] = {PLAIN: {}, "prompt-lookup": {"prompt_lookup_num_tokens": LOOKUP_TOKENS}}
     arguments[EARLY_EXIT] = {"assistant_early_exit": exit_layer}
@@ -55,16 +58,24 @@ def prepare_methods(
             warm_up(arguments["assistant"])
     draft_bytes = memory_in_use(model.device) - bare
 
+    audits = {}
     for name in [name for name in sources if name in names]:
-        drafter: Drafter[Any] = load_drafter(model, **{**drafter_options, **sources[name]})
-        arguments[name] = {"assistant_model": drafter}
+        options = {**drafter_options, **sources[name]}
+        verifier = options.pop("verifier", None)
+        drafter: Drafter[Any] = load_drafter(model, **options)
+        arguments[name] = {"assistant_model": drafter, "verifier": verifier}
         warm_up(arguments[name])
+        if isinstance(verifier, RejectionVerifier):
+            verifier.watcher = audits[name] = Audit(verifier.scheme)
         drafter.reset()  # the tables start as they were loaded
     library_bytes = memory_in_use(model.device) - bare - draft_bytes
 
     return [
         Method(
-            name, arguments[name], draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources)
+            name,
+            arguments[name],
+            draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources),
+            audits.get(name),
         )
         for name in names
     ]

@@ -41,6 +41,7 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
     waiting = sum(record.first_token_seconds for record in records)
     equal = [same for record in records for same in record.equal]
     compared = sum(record.early_compared for record in records)
+    drawn = sum(record.drawn_positions for record in records)
     return {
         "tokens": tokens,
         "tokens_per_pass": tokens / sum(record.passes for record in records),
@@ -53,6 +54,8 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
         "largest_logit_gap": max((gap for record in records for gap in record.logit_gaps), default=None),
         "layer_passes_per_token": sum(record.layer_passes for record in records) / tokens,
         "early_agreement": sum(record.early_agreed for record in records) / compared if compared else None,
+        "acceptance": sum(record.accepted_positions for record in records) / drawn if drawn else None,
+        "optimal_acceptance": sum(record.optimal_positions for record in records) / drawn if drawn else None,
     }
 
 
@@ -60,6 +63,7 @@ def report_table(report: dict[str, Any]) -> Table:
     exits_early = any(
         name == EARLY_EXIT or row["early_agreement"] is not None for name, row in report["overall"].items()
     )
+    draws = any(row["acceptance"] is not None for row in report["overall"].values())
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     table.add_column("", min_width=15, overflow="fold")
     for heading in (
@@ -72,6 +76,7 @@ def report_table(report: dict[str, Any]) -> Table:
         "equal",
         "logit\ngap",
         *(("layers\n/token", "early\nagree") if exits_early else ()),
+        *(("accept", "bound") if draws else ()),
     ):
         table.add_column(heading, justify="right", no_wrap=True)
     groups = list(report["categories"].items()) if len(report["categories"]) > 1 else []
@@ -90,6 +95,7 @@ def report_table(report: dict[str, Any]) -> Table:
                 f"{row['equal']}/{row['outputs']}",
                 "-" if row["largest_logit_gap"] is None else f"{row['largest_logit_gap']:.2f}",
                 *(_early_cells(row) if exits_early else ()),
+                *(_rate(row[name]) for name in ("acceptance", "optimal_acceptance") if draws),
             )
     return table
 
@@ -97,6 +103,10 @@ def report_table(report: dict[str, Any]) -> Table:
 def _early_cells(row: dict[str, Any]) -> tuple[str, str]:
     agreement = row["early_agreement"]
     return f"{row['layer_passes_per_token']:.1f}", "-" if agreement is None else f"{agreement:.2f}"
+
+
+def _rate(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
 
 
 def _shown(name: str) -> str:

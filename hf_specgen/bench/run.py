@@ -35,6 +35,9 @@ class Record:
     layer_passes: int = 0
     early_agreed: int = 0
     early_compared: int = 0
+    drawn_positions: int = 0  # where a lossless rule judged drawn drafts
+    accepted_positions: int = 0
+    optimal_positions: float = 0.0  # how many the best possible rule would be expected to accept
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class Workload:
         plain, own = results[PLAIN], results[method.name]
         categories = {question.category for question in batch}
         gaps = [] if self.temperature else [plain.gap_to(row, answer) for row, answer in enumerate(own.answers)]
+        drawn, accepted, optimal = method.audit.take() if method.audit else (0, 0, 0.0)
         return Record(
             method=method.name,
             category=categories.pop() if len(categories) == 1 else MIXED,
@@ -117,4 +121,7 @@ class Workload:
             layer_passes=own.layer_passes,
             early_agreed=own.early_agreed,
             early_compared=own.early_compared,
+            drawn_positions=drawn,
+            accepted_positions=accepted,
+            optimal_positions=optimal,
         )

@@ -1,21 +1,18 @@
 """Compare our drafters with plain and stock assisted generation, on your model and machine."""
 
 import argparse
-import json
-import os
 import sys
 from pathlib import Path
-
-from rich.console import Console
+from typing import Any
 
 from ..bench import methods
 from ..bench.prompts import BUILT_IN, read_questions, sample_questions
-from ..bench.report import build_report, describe_run, report_table
+from ..bench.report import build_report, report_table
 from ..bench.run import Record, Workload
-from ..files import write_atomically
-from ..machine import device_name
 from ..target import layer_count
-from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, seed
+from . import bench_quality
+from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, seed, verifier
+from .results import check_output, described, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,24 +32,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar=("SOURCE", "OPTION=VALUE"),
-        help="adds a drafter, such as `echo rule=path` or a folder; it can be repeated",
+        help="adds a drafter, such as `echo rule=path` or `FOLDER verifier=block`; it can be repeated",
     )
     add("--exit-layer", type=count, metavar="N", help="adds Transformers' own early exit, after N layers")
     add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 24 of our own)")
-    add("--per-category", type=count, default=1, metavar="N", help="questions drawn from each (default: 1)")
+    add("--per-category", type=count, metavar="N", help="questions drawn from each (default: 1; all with --reward)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
     add("--forget", action="store_true", help="reset the drafters' tables before every call")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--overwrite", action="store_true", help="replace that file if it exists")
+    add("--overwrite", action="store_true", help="replace files that exist")
+    bench_quality.add_arguments(parser.add_argument_group("quality against speed, for lossy verifiers").add_argument)
 
 
 def run(options: argparse.Namespace) -> int:
-    more_drafters = {" ".join(words): drafter_arguments(words) for words in options.drafter}
+    if options.reward is not None:
+        return bench_quality.run(options)
+    bench_quality.refuse_own_options(options)
+    options.per_category = options.per_category or 1
+    more_drafters = dict(map(_named_drafter, options.drafter))
     names = list(dict.fromkeys([*_chosen_methods(options), *more_drafters]))
     settings = drafter_options(options) | {"remember": not options.forget}
-    _check_output(options)
+    check_output(options.json, options.overwrite)
     questions = sample_questions(read_questions(options.prompts or BUILT_IN), options.per_category, options.seed)
     model, tokenizer = load(options.model, options.dtype, options.device)
     if options.exit_layer and options.exit_layer >= layer_count(model):
@@ -78,13 +80,6 @@ def run(options: argparse.Namespace) -> int:
         more_drafters,
     )
 
-    described = {name: value for name, value in vars(options).items() if name not in ("run", "json", "overwrite")}
-    described.update(
-        methods=names,
-        prompts=options.prompts and Path(options.prompts).name,
-        dtype=str(model.dtype).removeprefix("torch."),
-        device=device_name(model.device),
-    )
     records: list[Record] = []
     complete = False
     try:
@@ -93,13 +88,15 @@ def run(options: argparse.Namespace) -> int:
         complete = True
     finally:  # a run can take an hour: what was measured outlives an interrupt or an error
         if records:
-            report = build_report(records, described, complete)
-            console = Console(highlight=False)
-            console.print(describe_run(report) + ("" if complete else "\nStopped early."), markup=False)
-            console.print(report_table(report))
-            if options.json:
-                write_atomically(options.json, json.dumps(report, indent=1) + "\n")
+            report = build_report(records, described(options, model) | {"methods": names}, complete)
+            show(report, report_table(report), options.json)
     return 0
+
+
+def _named_drafter(words: list[str]) -> tuple[str, dict[str, Any]]:
+    arguments = drafter_arguments(words)
+    rule = arguments["verifier"] = verifier(str(arguments.get("verifier", "match")))
+    return " ".join(words) + ("" if rule.lossless else " (lossy)"), arguments
 
 
 def _chosen_methods(options: argparse.Namespace) -> list[str]:
@@ -117,13 +114,3 @@ def _chosen_methods(options: argparse.Namespace) -> list[str]:
             raise ValueError(f"Cannot run {name}: {obstacle}.")
     wanted = {methods.PLAIN, *(options.methods or methods.NAMES)}
     return [name for name in methods.NAMES if name in wanted and name not in obstacles]
-
-
-def _check_output(options: argparse.Namespace) -> None:
-    path = options.json
-    if path is None:
-        return
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise OSError(f"Cannot write {str(path)!r}: name a file in a folder that exists and is writable.")
-    if path.exists() and not options.overwrite:
-        raise FileExistsError(f"{str(path)!r} exists: choose another name, or pass `--overwrite`.")

@@ -9,7 +9,8 @@ from transformers import TextStreamer
 from ..bench.measure import measure
 from ..chat import encode, generate_arguments
 from ..loading import load_drafter
-from .options import add_shared_arguments, count, drafter_options, load, seed
+from ..verifiers import NAMES
+from .options import add_shared_arguments, count, drafter_options, load, seed, verifier
 
 # A terminal would obey these instead of showing them.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -29,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
     parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
     parser.add_argument("--retrieval", action="store_const", const=True, help="for DFlash and EAGLE-3: merge it in")
+    parser.add_argument(
+        "--verifier",
+        default="match",
+        metavar="RULE",
+        help=f"{', '.join(NAMES)}; or, lossy, a weight or a head's folder",
+    )
     parser.add_argument("--seed", type=seed, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="continue the text instead of using the chat template")
 
@@ -38,17 +45,20 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("The prompt is empty: put some text after the options.")
     own = {name: getattr(options, name) for name in ("exit_layer", "local_head", "alpha", "beta", "retrieval")}
     settings = drafter_options(options) | {name: value for name, value in own.items() if value is not None}
+    rule = verifier(options.verifier)
     model, tokenizer = load(options.model, options.dtype, options.device)
     prompt = encode(tokenizer, [options.prompt], options.raw)
     arguments: dict[str, Any] = generate_arguments(
         model, tokenizer, [prompt], options.max_new_tokens, options.temperature
     )
-    arguments["assistant_model"] = load_drafter(model, options.drafter, **settings)
+    drafter = load_drafter(model, options.drafter, **settings)
+    arguments.update(assistant_model=drafter, verifier=rule)
     arguments["streamer"] = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     result = measure(model, arguments, options.seed)
+    lossy = "" if drafter.stats.lossless else f", lossy: total variation {drafter.stats.total_variation:.3f} per token"
     print(
         f"\n{result.tokens} tokens, {result.decoding_rate:.1f} tokens/s after the first "
-        f"({result.first_token_seconds:.2f} s), {result.tokens / result.passes:.2f} tokens per pass",
+        f"({result.first_token_seconds:.2f} s), {result.tokens / result.passes:.2f} tokens per pass{lossy}",
         file=sys.stderr,
     )
     return 0

@@ -3,12 +3,14 @@
 import argparse
 import json
 import math
+import os
 from typing import Any
 
 import torch
 
 from ..drafters.base import Settings
 from ..pretrained import load_model, load_tokenizer
+from ..verifiers import NAMES, EnsembleVerifier, Verifier, resolve_verifier
 
 
 def count(text: str) -> int:
@@ -62,8 +64,20 @@ def drafter_arguments(words: list[str]) -> dict[str, Any]:
         except ValueError:
             parsed = value
         name = name.replace("-", "_")
-        arguments[name] = value if name in ("local_head", "prior") and parsed is not None else parsed  # they are paths
+        arguments[name] = (
+            value if name in ("local_head", "prior", "verifier") and parsed is not None else parsed
+        )  # they are paths
     return arguments
+
+
+def verifier(text: str) -> Verifier:
+    """A lossless rule's name; or, for the ensemble, a weight or the place of a head."""
+    try:
+        weight = float(text)
+    except ValueError:
+        is_name = text.lower() in NAMES or not ("/" in text or os.path.exists(text))
+        return resolve_verifier(text.lower()) if is_name else EnsembleVerifier.from_pretrained(text)
+    return EnsembleVerifier(weight)
 
 
 def load(source: str, dtype: Any, device: str | None) -> tuple[Any, Any]:

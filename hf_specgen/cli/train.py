@@ -4,6 +4,7 @@ import argparse
 import os
 
 from ..training import train
+from ..training.ensemble_request import ACCEPTANCE, ANSWER_TOKENS, DIVERGENCE
 from ..training.request import DEFAULT_TOKENS, DFLASH_DEFAULTS, HEADS
 from .options import count, seed
 
@@ -19,13 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "method",
         choices=list(DEFAULT_TOKENS),
-        help="warmed tables; those and an exit adapter; a block drafter; or a local head for one",
+        help="warmed tables; those and an exit adapter; a block drafter; a local head for one; or a lossy head",
     )
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--output", required=True, metavar="DIR")
     add("--data", metavar="FILE|ID", help="text, JSON Lines, JSON, CSV or a data set (default: the model writes it)")
     add("--minutes", type=float, metavar="M", help="a time limit (default: none)")
-    add("--tokens", type=count, metavar="N", help="how much text (default: 100000, or 300000 for dflash and dels)")
+    add(
+        "--tokens",
+        type=count,
+        metavar="N",
+        help="how much text (default: 100000; dflash, dels: 300000; diversed: 30000)",
+    )
     add(
         "--exit-layer",
         type=count,
@@ -39,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
     add("--head", choices=HEADS, help="for dels (default: gru)")
     add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")
+    add("--drafter", metavar="SOURCE", help="for diversed: a smaller model or a DFlash drafter")
+    add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="for diversed: scores the answers to --data")
+    add("--acceptance", type=float, metavar="A", help=f"with --reward: its worth in reward (default: {ACCEPTANCE})")
+    add("--divergence", type=float, metavar="D", help=f"without: the limit in nats per token (default: {DIVERGENCE})")
+    add("--answer-tokens", type=count, metavar="N", help=f"for diversed: the longest answer (default: {ANSWER_TOKENS})")
     add("--seed", type=seed, default=0, help="default: 0")
     add("--overwrite", action="store_true", help="replace what DIR holds")
 
@@ -48,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
     if os.environ.get("RANK", "0") == "0":
         for name, figure in figures.items():
             print(f"Held-out {name}: {figure['before']:.3f} before, {figure['after']:.3f} after")
-        saved = "a changed model" if options.layerskip else "the head" if options.method == "dels" else "the drafter"
+        heads = {"dels": "the head", "diversed": "a lossy head"}
+        saved = "a changed model" if options.layerskip else heads.get(options.method, "the drafter")
         print(f"Saved {saved} in {options.output}")
     return 0

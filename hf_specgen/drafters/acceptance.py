@@ -1,6 +1,7 @@
 """How often a drafted token is accepted, by its rank and the drafter's confidence."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
 
@@ -39,3 +40,27 @@ class AcceptanceRates:
     @staticmethod
     def _kind(rank: int, probability: float) -> tuple[int, int]:
         return min(rank, 2), min(int(probability * 5), 4)
+
+
+class RankRates:
+    """By rank alone. They shape trees of drawn tokens, which must not depend on what is drawn."""
+
+    FADE = 1 - 1 / 256
+    PRIOR = (0.6, 0.12, 0.06, 0.035, 0.02, 0.015, 0.01, 0.008)
+    PRIOR_WEIGHT = 6
+
+    def __init__(self) -> None:
+        self._hits, self._trials = [0.0] * len(self.PRIOR), [0.0] * len(self.PRIOR)
+
+    def chances(self) -> list[float]:
+        """They never rise with the rank."""
+        rates = [
+            (hits + self.PRIOR_WEIGHT * prior) / (trials + self.PRIOR_WEIGHT)
+            for hits, trials, prior in zip(self._hits, self._trials, self.PRIOR, strict=True)
+        ]
+        return list(accumulate(rates, min))
+
+    def learn(self, children: Sequence[int], emitted: int) -> None:
+        for rank, token in enumerate(children):
+            self._hits[rank] = self._hits[rank] * self.FADE + (token == emitted)
+            self._trials[rank] = self._trials[rank] * self.FADE + 1

@@ -3,11 +3,11 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from ..budget import Budget, Experience, MeasuredBudget, PassCost
 from ..saving import Contents, TargetIdentity, push_drafter, save_drafter
 from ..stats import Totals
 from ..target.session import Session
-from ..tree import MAX_NODES, Allowance, Tree
+from ..tree import MAX_NODES, Allowance, Path, Tree
+from .acceptance import RankRates
 
 Memory = TypeVar("Memory")
 _counting = threading.Lock()  # not on the drafter, which must stay picklable
@@ -116,11 +117,44 @@ class Turn:
     allowances: Mapping[int, Allowance]
 
 
+class Reading(NamedTuple):
+    """A drafter's whole prediction after some paths."""
+
+    logits: Tensor  # [paths, tokens of the target]
+    states: Tensor | None  # [paths, width]: what its output head read
+
+
+class Outlook(Protocol):
+    """One round's predictions for some rows."""
+
+    depth: int  # the most drafts in a row
+    branches: bool
+
+    def read(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+        """For each row's paths, whose parents have been read before. None where there is nothing to say."""
+
+
+class Proposer(Protocol):
+    """What the loop needs of a drafter."""
+
+    @property
+    def branches(self) -> bool: ...
+
+    def begin(self, request: Request) -> DraftState: ...
+
+    def catch_up(self, states: Sequence[DraftState]) -> None: ...
+
+    def propose(self, turn: Turn) -> dict[int, Tree]: ...
+
+
 class Drafter(ABC, Generic[Memory]):
     """Pass it to `generate` as `assistant_model`. Made by `load_drafter`."""
 
     exit_layer: int | None = None  # how many of the target's layers it wants to run ahead of the others
     taps: tuple[int, ...] = ()  # which of the target's `hidden_states` it wants to read
+    # Why it has no `outlook`, if it has none.
+    lacks_distribution: str | None = "its drafts are looked up, not drawn from a distribution"
+    state_width: int | None = None  # of the states in its readings
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
@@ -136,6 +170,14 @@ class Drafter(ABC, Generic[Memory]):
 
     @abstractmethod
     def begin(self, request: Request) -> DraftState: ...
+
+    def catch_up(self, states: Sequence[DraftState]) -> None:
+        for state in states:
+            state.catch_up()
+
+    def outlook(self, states: Sequence[DraftState], with_states: bool) -> AbstractContextManager[Outlook]:
+        """In place of `propose`, for verifiers that need the drafter's distribution."""
+        raise NotImplementedError(self.lacks_distribution)
 
     def propose(self, turn: Turn) -> dict[int, Tree]:
         return {row: state.propose(turn.allowances[row]) for row, state in turn.states.items()}
@@ -168,6 +210,7 @@ class Drafter(ABC, Generic[Memory]):
         """Forget all that was learned in calls, and zero `stats`."""
         self.stats = Totals()
         self._memory, self._experience = self.loaded_memory(), Experience()
+        self._rank_rates: dict[Hashable, RankRates] = {}
 
     @property
     def memory(self) -> Memory:
@@ -182,6 +225,9 @@ class Drafter(ABC, Generic[Memory]):
         if self.settings.budget is not None:
             return Budget(int(self.settings.budget))
         return MeasuredBudget(pass_cost(), self._experience if self.settings.remember else Experience())
+
+    def rank_rates(self, rule: Hashable) -> RankRates:
+        return self._rank_rates.setdefault(rule, RankRates()) if self.settings.remember else RankRates()
 
     def check_target(self, model: Any) -> None:
         if (shape := TargetIdentity.shape_of(model)) != self.made_for.shape:

@@ -25,10 +25,22 @@ def read_card(folder: Path) -> str | None:
 
 
 def drafter_card(contents: Contents, target: str, source: str, old: str | None) -> str:
+    if contents.method == "diversed":
+        return _ensemble_card(contents, target, source, old)
     about = f"# A drafter for hf_specgen\n\n{_ABOUT[contents.method]} It does not change the text."
     is_lone_head = set(contents.networks) == {"local_head"}
     arguments = f'"A_DFLASH_DRAFTER", local_head={json.dumps(source)}' if is_lone_head else json.dumps(source)
     return _card(about, target, _usage(target or "MODEL", arguments), contents.training, old, "hf_specgen")
+
+
+def _ensemble_card(contents: Contents, target: str, source: str, old: str | None) -> str:
+    about = (
+        "# An ensemble head for hf_specgen\n\nA head for DIVERSED (arXiv 2604.07622), which verifies drafts against a "
+        "mixture of model and drafter. **It is lossy: it changes the text.** Measure it on any task but its own."
+    )
+    drafter = json.dumps((contents.training or {}).get("draft_model", "DRAFTER"))
+    verifier = f", verifier=hf_specgen.EnsembleVerifier.from_pretrained({json.dumps(source)})"
+    return _card(about, target, _usage(target or "MODEL", drafter, verifier), contents.training, old, "hf_specgen")
 
 
 def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> str:
@@ -40,12 +52,13 @@ def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> st
     return _card(about, target, _usage("FOLDER_OR_HUB_ID", '"echo"'), training, old, "transformers")
 
 
-def _usage(model: str, arguments: str) -> str:
+def _usage(model: str, arguments: str, more: str = "") -> str:
     return (
         "import hf_specgen\nfrom transformers import pipeline\n\n"
         f'generator = pipeline("text-generation", {json.dumps(model)})\n'
         f"drafter = hf_specgen.load_drafter(generator.model, {arguments})\n"
-        'print(generator([{"role": "user", "content": "Why is the sea salty?"}], assistant_model=drafter))'
+        'print(generator([{"role": "user", "content": "Why is the sea salty?"}], '
+        f"assistant_model=drafter{more}))"
     )
 
 

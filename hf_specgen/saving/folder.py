@@ -16,7 +16,7 @@ from .contents import Contents, TargetIdentity
 FORMAT_VERSION = 1
 MODEL_TYPE = "hf_specgen"
 CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
-METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3")
+METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3", "diversed")
 _FINGERPRINT = "target.fingerprint"
 
 
@@ -81,6 +81,14 @@ def save_drafter(contents: Contents, target: TargetIdentity, path: str | os.Path
 
 def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> Contents | None:
     """None if what is saved there is no drafter of ours."""
+    if (saved := read_saved(name, find)) is None:
+        return None
+    contents, made_for = saved
+    check_made_for(made_for, model, name, contents.method)
+    return contents
+
+
+def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents, TargetIdentity] | None:
     content = path.read_bytes() if (path := find(CONFIG)) else b""
     config = parsed_config(content)
     damaged = f"The drafter in {name!r} is damaged (%s): copy, download or train it again."
@@ -102,14 +110,18 @@ def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> C
         raise ValueError(damaged % f"{WEIGHTS} is truncated or changed")
     tensors = safetensors.torch.load(weights)
     made_for = TargetIdentity(config["target_model"], config["target_shape"], tensors.pop(_FINGERPRINT))
+    return Contents(config["method"], tensors, config["options"], config.get("training"), networks), made_for
+
+
+def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str) -> None:
     if not made_for.is_kin_of(own := TargetIdentity.of(model)):
         this = "one with other weights" if own.shape == made_for.shape else own.shape
-        remedy = "find a drafter" if config["method"] == "eagle3" else f"run `hf-specgen train {config['method']}`"
+        remedy = "find a drafter" if method == "eagle3" else f"run `hf-specgen train {method}`"
         raise ValueError(
-            f"The drafter in {name!r} was made for {made_for.name or 'another model'}, {made_for.shape}, and this is "
-            f"{this}: load that model, or {remedy} for this one."
+            f"The {'head' if method == 'diversed' else 'drafter'} in {name!r} was made for "
+            f"{made_for.name or 'another model'}, {made_for.shape}, and this is {this}: "
+            f"load that model, or {remedy} for this one."
         )
-    return Contents(config["method"], tensors, config["options"], config.get("training"), networks)
 
 
 def parsed_config(content: bytes) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..models.assembly import assemble
 from ..models.dflash import DFlash, DFlashConfig
 from ..models.eagle3 import Eagle3, Eagle3Config
+from ..models.ensemble_head import EnsembleHead, EnsembleHeadConfig
 from ..models.layers import LayerConfig
 from ..models.local_head import LocalHead, LocalHeadConfig
 from ..models.vocabulary import VocabularyConfig
@@ -17,6 +18,7 @@ COUNTS = "unigram_counts"
 _KINDS: dict[str, Any] = {
     "dflash": (DFlash, DFlashConfig),
     "eagle3": (Eagle3, Eagle3Config),
+    "ensemble_head": (EnsembleHead, EnsembleHeadConfig),
     "local_head": (LocalHead, LocalHeadConfig),
 }
 _NESTED = {"layer": LayerConfig, "vocabulary": VocabularyConfig}

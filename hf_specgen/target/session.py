@@ -74,6 +74,17 @@ class Session(ABC):
         self._taps = Taps(self.model, indices)
         self.model = self._taps.model
 
+    def tap_last(self) -> None:
+        """From now on, keep the states that the output head reads. Call it after any `tap`."""
+        if self._taps is None:
+            self.tap(())
+        assert self._taps is not None
+        self._taps.last_index = self.depth
+
+    def last_states(self, nodes: int) -> Tensor | None:
+        """[rows, nodes, width], of the newest pass."""
+        return None if self._taps is None or self._taps.last is None else self._taps.last[:, -nodes:]
+
     def features_along(self, paths: Sequence[Sequence[int]], nodes: int | None) -> list[Tensor | None]:
         """Each row's tapped states from the last pass of so many `nodes` or, given None, from its unpadded prompt."""
         if self._taps is None or (found := self._taps.take()) is None:

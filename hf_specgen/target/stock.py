@@ -131,6 +131,10 @@ def other_decoding_method(model: Any, arguments: dict[str, Any]) -> str | None:
     return None
 
 
+def ensemble_weight(model: Any, arguments: dict[str, Any]) -> Any:
+    return _resolve_config(model, arguments).assistant_ensemble_weight
+
+
 def undo_assistant_changes(model: Any, arguments: dict[str, Any]) -> None:
     """Whisper drops `begin_suppress_tokens` on seeing any assistant, which can change the text."""
     if hasattr(model, "_retrieve_logit_processors") and arguments.get("begin_suppress_tokens", ()) is None:
@@ -186,6 +190,18 @@ def prepare_own_call(
     else:
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         arguments["attention_mask"][:, :masked] = 0
+    return neutral_call(model, arguments, steps)
+
+
+def prepare_own_batch(model: Any, rows: list[list[int]]) -> Call:
+    """The same for several texts of a decoder-only model."""
+    padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
+    ids = torch.tensor([pad + row for pad, row in zip(padding, rows, strict=True)], device=model.device)
+    mask = ids.new_tensor([pad + [1] * len(row) for pad, row in zip(padding, rows, strict=True)])
+    return neutral_call(model, {"input_ids": ids, "attention_mask": mask}, steps=2)
+
+
+def neutral_call(model: Any, arguments: dict[str, Any], steps: int) -> Call:
     # A shallow copy, because `generate` fills every gap from the model's own settings.
     neutral = object.__new__(type(model))
     vars(neutral).update(vars(model), generation_config=GenerationConfig())

@@ -15,6 +15,8 @@ class Taps:
     def __init__(self, model: Any, indices: Sequence[int]) -> None:
         self._inner, self._indices = model, list(indices)
         self._passes: list[Tensor] = []
+        self.last_index: int | None = None  # if set, these states of the newest pass are kept apart, as `last`
+        self.last: Tensor | None = None
         # A stand-in that only differs when called, so that the passes of the stock prefill are tapped too.
         self.model = object.__new__(type(model))
         vars(self.model).update(vars(model), _compiled_call_impl=self._call)
@@ -27,13 +29,16 @@ class Taps:
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         asked = kwargs.get("output_hidden_states")
         chosen = stock.chosen_hidden_states(asked)
-        wanted = True if asked is True else [*(chosen or ()), *self._indices]
+        own = self._indices if self.last_index is None else [*self._indices, self.last_index]
+        wanted = True if asked is True else [*(chosen or ()), *own]
         outputs = self._inner(*args, **{**kwargs, "output_hidden_states": wanted})
         states = outputs.get("hidden_states") or ()
-        if (features := joined(states, self._indices)) is not None:
+        if self._indices and (features := joined(states, self._indices)) is not None:
             self._passes.append(features)
+        if self.last_index is not None:
+            self.last = joined(states, [self.last_index])
         if chosen and states:  # the caller gets what it chose, and no more
-            extra = set(self._indices) - {index % len(states) for index in chosen}
+            extra = set(own) - {index % len(states) for index in chosen}
             outputs["hidden_states"] = tuple(None if index in extra else one for index, one in enumerate(states))
         return outputs
 

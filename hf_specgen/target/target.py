@@ -117,10 +117,14 @@ class Target:
 
     def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Session:
         """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
-        session = self.open(stock.prepare_own_call(self.model, tokens, encoder_inputs))
-        session.prefill()
-        session.keep([[0]])
-        return session
+        return _prefilled(self.open(stock.prepare_own_call(self.model, tokens, encoder_inputs)))
+
+    def open_own_batch(self, rows: list[list[int]]) -> Session | None:
+        """The same for several texts, or None if they could not advance apart."""
+        if self.model.config.is_encoder_decoder:
+            return None
+        session = self.open(stock.prepare_own_batch(self.model, rows))
+        return _prefilled(session) if session.rows_can_part else None
 
     def warm_up(self, timed: bool) -> str | None:
         """Do now what the first call would. Returns why the model cannot speculate, if that is known yet."""
@@ -180,6 +184,12 @@ class Target:
                 if key not in known:
                     known[key] = find()
         return known[key]
+
+
+def _prefilled(session: Session) -> Session:
+    session.prefill()
+    session.keep([[0]] * len(session.call.input_ids))
+    return session
 
 
 def _is_stock(model: Any) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from jinja2 import TemplateError
 
+from ..chat import chat_tokens
 from ..data import Example
 from ..disk_cache import cache_folder
 from ..files import write_atomically
@@ -128,21 +128,11 @@ def _tokenized(job: Job, example: Example) -> Text:
         tokens = job.tokenizer.encode(example.text, verbose=False)[:longest]
         return Text(tokens, min(len(tokens) // 2, 64))
     roles = [role for role, _ in example.messages]
-    prompt = _chat_tokens(job.tokenizer, example, roles.index("user") + 1, is_prompt=True)
+    prompt = chat_tokens(job.tokenizer, example, roles.index("user") + 1, is_prompt=True)
     if "assistant" not in roles[roles.index("user") :]:
         return Text(prompt[-(longest * 3 // 4) :], min(len(prompt), longest * 3 // 4))
-    tokens = _chat_tokens(job.tokenizer, example, len(roles), is_prompt=False)[:longest]
+    tokens = chat_tokens(job.tokenizer, example, len(roles), is_prompt=False)[:longest]
     return Text(tokens, min(len(prompt), len(tokens) - 1))
-
-
-def _chat_tokens(tokenizer: Any, example: Example, count: int, is_prompt: bool) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer.encode("\n\n".join(text for _, text in example.messages[:count]), verbose=False)
-    messages = [{"role": role, "content": text} for role, text in example.messages[:count]]
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=is_prompt).input_ids
-    except TemplateError as error:
-        raise ValueError(f"{example.place}, is refused by the model's chat template ({error}): mend it.") from error
 
 
 def _prompt(text: Text) -> tuple[int, ...]:

@@ -34,6 +34,7 @@ class Recipe(nn.Module, ABC):
         self.job, self.corpus = job, corpus
         self.steps = 0  # for one process; several share them
         self.tokens = 0  # that it learns from
+        self.progress = 0.0  # from 0 to 1; the trainer sets it before each step
 
     def forward(self) -> Tensor:
         """Batches are drawn from torch's generator, which the trainer seeds for each step and process."""
@@ -53,7 +54,7 @@ def read_texts(job: Job, name: str, texts: Sequence[Text], read: Callable[[Text]
 
     def make(index: int) -> Shard:
         with torch.no_grad():
-            return _joined([read(text) for text in texts[index * READ_TOGETHER : (index + 1) * READ_TOGETHER]])
+            return joined([read(text) for text in texts[index * READ_TOGETHER : (index + 1) * READ_TOGETHER]])
 
     count, found = -(-len(texts) // READ_TOGETHER), []
     until = None if job.agree(job.trainer_state.exists()) else READING_TIME  # resumed steps need the same text
@@ -61,10 +62,10 @@ def read_texts(job: Job, name: str, texts: Sequence[Text], read: Callable[[Text]
         for shard in shards(job, job.checkpoint / name, make, count, until):
             found.append(shard)
             bar.update()
-    return _joined(found)
+    return joined(found)
 
 
-def _joined(parts: list[Shard]) -> Shard:
+def joined(parts: list[Shard]) -> Shard:
     return {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
 
 

@@ -25,16 +25,22 @@ from .layerskip import LayerSkip
 from .recipe import Recipe
 from .warm_tables import WarmTables
 
-DEFAULT_TOKENS = {"retrieval": 100_000, "echo": 100_000, "dflash": 300_000, "dels": 300_000}  # by method
+DEFAULT_TOKENS = {"retrieval": 100_000, "echo": 100_000, "dflash": 300_000, "dels": 300_000, "diversed": 30_000}
 DFLASH_DEFAULTS = {"layers": 1, "block_size": 5, "draft_vocabulary": 16384}
 HEADS = ("gru", "markov")
-_OWN_OPTIONS = {"echo": ("exit_layer", "layerskip", "full"), "dflash": (*DFLASH_DEFAULTS,), "dels": ("head", "dflash")}
+_OWN_OPTIONS = {
+    "echo": ("exit_layer", "layerskip", "full"),
+    "dflash": (*DFLASH_DEFAULTS,),
+    "dels": ("head", "dflash"),
+    "diversed": ("drafter", "reward", "acceptance", "divergence", "answer_tokens"),
+}
 _RANGES = {
     "tokens": (1, None),
     "seed": (0, None),
     "layers": (1, 16),
     "block_size": (2, 64),
     "draft_vocabulary": (16, None),
+    "answer_tokens": (4, None),
 }
 MakeRecipe = Callable[[Job, Corpus], Recipe]
 
@@ -54,6 +60,11 @@ class Request:
     draft_vocabulary: int | None
     head: str | None
     dflash: str | None
+    drafter: str | None
+    reward: str | None
+    acceptance: float | None
+    divergence: float | None
+    answer_tokens: int | None
 
     def __post_init__(self) -> None:
         if self.method not in list(DEFAULT_TOKENS):
@@ -72,6 +83,8 @@ class Request:
             raise TypeError(f"`dflash` must be a folder or a Hub id, not a {type(self.dflash).__name__}.")
         if self.dflash == "":
             raise ValueError("`dflash` is empty: name a DFlash drafter, or leave it out.")
+        if self.method == "diversed" and not self.drafter:
+            raise ValueError("A head is trained for one drafter: pass `drafter`, a smaller model or a DFlash drafter.")
         if self.full and not self.layerskip:
             raise ValueError("`full` says how `layerskip` tunes the model: add that, or leave `full` out.")
         if self.layerskip and not self.full and importlib.util.find_spec("peft") is None:
@@ -81,7 +94,7 @@ class Request:
         return getattr(self, name) is not None and getattr(self, name) is not False
 
     def recipe_for(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
-        """Whatever can be refused is refused here, before any text is written."""
+        """For the methods that learn from finished texts. Whatever can be refused is, before any text is written."""
         if self.method == "retrieval":
             return WarmTables
         if self.method == "echo":
@@ -123,7 +136,7 @@ class Request:
         values = {"data": data, "minutes": minutes, "tokens": self.tokens, **own, "seed": self.seed or None}
         for name, value in values.items():
             if value is not None:
-                shown = public_name(value) if name in ("data", "dflash") else str(value)
+                shown = public_name(value) if name in ("data", "dflash", "drafter") else str(value)
                 words += [f"--{name.replace('_', '-')}", *([] if value is True else [shown])]
         return shlex.join(words)
 

@@ -5,9 +5,10 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -20,10 +21,13 @@ from ..data import Example, read_examples
 from ..loading import generating_model
 from ..pretrained import load_model, load_tokenizer
 from ..saving import TargetIdentity, check_destination
+from ..tasks import reward_name
 from .corpus import Corpus, gather_texts, weights_digest
+from .ensemble_request import checked_goal, ensemble_recipe
 from .job import Job
 from .layerskip import LAYERSKIP_MARK
-from .request import DEFAULT_TOKENS, Request, public_name
+from .recipe import Recipe
+from .request import DEFAULT_TOKENS, MakeRecipe, Request, public_name
 from .trainer import fit
 
 logger = logging.getLogger(__name__)
@@ -46,13 +50,18 @@ def train(
     draft_vocabulary: int | None = None,
     head: str | None = None,
     dflash: str | os.PathLike[str] | None = None,
+    drafter: Any = None,
+    reward: str | Callable[[str, str], float] | None = None,
+    acceptance: float | None = None,
+    divergence: float | None = None,
+    answer_tokens: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, dict[str, float]]:
     """Train a drafter for `model` and save it in `output`. The same call resumes a run that was killed.
 
     Args:
-        method: `"retrieval"`, `"echo"`, `"dflash"`, or `"dels"` for a local head.
+        method: `"retrieval"`, `"echo"`, `"dflash"`, `"dels"` for a local head, or `"diversed"` for an ensemble head.
         model: A loaded model, which is not changed; or its folder or Hub id.
         output: The folder for the drafter or, with `layerskip`, for the tuned model.
         tokenizer: By default, the one saved with the model.
@@ -64,6 +73,11 @@ def train(
         layers, block_size, draft_vocabulary: For dflash, its sizes.
         head: For dels, `"gru"` or `"markov"`.
         dflash: For dels, a DFlash drafter to tune alpha and beta with, once the head is trained.
+        drafter: For diversed, the `source` of the drafter whose drafts the head will weigh.
+        reward: For diversed, `"exact"`, `"rouge"`, or a function of the model's text and the answer in `data`.
+        acceptance: With a reward, how much of it all acceptance is worth.
+        divergence: Without one, the most that the mixture may stray, in nats per token.
+        answer_tokens: For diversed, the longest answer.
         overwrite: Replace what `output` holds.
 
     Returns:
@@ -84,7 +98,16 @@ def train(
         draft_vocabulary,
         head,
         dflash,
+        _name_of(drafter),
+        None if reward is None else reward_name(reward),
+        acceptance,
+        divergence,
+        answer_tokens,
     )
+    ensemble = None
+    if method == "diversed":
+        goal = checked_goal(reward, acceptance, divergence, answer_tokens, data is not None)
+        ensemble = partial(ensemble_recipe, source=drafter, goal=goal)
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise ValueError(f"`minutes` must be a number above 0, or None for no limit, not {minutes!r}.")
     _check_output(folder, model, request, overwrite)
@@ -92,7 +115,7 @@ def train(
     with torch.inference_mode(False), _accelerate_left_as_found():
         model, accelerator = _placed(model, request.layerskip)
         job = Job(model, _own_tokenizer(model, tokenizer), accelerator, folder, tokens, seed, minutes, started)
-        figures = _run(job, request, data, examples, overwrite)
+        figures = _run(job, request, ensemble, data, examples, overwrite)
         if layerskip and accelerator.is_main_process:
             logger.warning(
                 "%s holds a changed model: it writes other text than the original, and may be worse.", folder
@@ -107,7 +130,7 @@ def _own_tokenizer(model: Any, tokenizer: Any) -> Any:
 
 
 def _run(
-    job: Job, request: Request, data: Any, examples: list[Example] | None, overwrite: bool
+    job: Job, request: Request, ensemble: Any, data: Any, examples: list[Example] | None, overwrite: bool
 ) -> dict[str, dict[str, float]]:
     model = job.model
     identity, saved_dtype = TargetIdentity.of(model), model.dtype
@@ -115,11 +138,11 @@ def _run(
         model = copy.deepcopy(model).float()
         job = replace(job, model=model)
     with _frozen(model):
-        make_recipe = request.recipe_for(model, saved_dtype, identity.name)
+        make_recipe = ensemble(model) if ensemble else _on_texts(request.recipe_for(model, saved_dtype, identity.name))
         settings = {**asdict(request), "model": weights_digest(model), "data": _digest(examples)}
         job.on_main(lambda: job.open_checkpoint(settings, overwrite))
         try:
-            recipe = make_recipe(job, Corpus.of(gather_texts(job, examples)))
+            recipe = make_recipe(job, examples)
         except ValueError:  # the data must change, so there is nothing to resume
             job.drop_checkpoint()
             raise
@@ -135,7 +158,7 @@ def _run(
                 "text": "text that the model wrote itself" if data is None else "the data named below",
                 "processes": job.accelerator.num_processes,
                 "held_out": figures,
-                **({"draft_model": public_name(request.dflash)} if request.dflash else {}),
+                **({"draft_model": public_name(partner)} if (partner := request.dflash or request.drafter) else {}),
             }
             recipe.save(training, overwrite)
             job.drop_checkpoint()
@@ -144,9 +167,23 @@ def _run(
         return job.on_main(finish)
 
 
+def _on_texts(make: MakeRecipe) -> Callable[[Job, list[Example] | None], Recipe]:
+    return lambda job, examples: make(job, Corpus.of(gather_texts(job, examples)))
+
+
+def _name_of(drafter: Any) -> str | None:
+    if drafter is None or isinstance(drafter, str | os.PathLike):
+        return None if drafter is None else os.fspath(drafter)
+    return getattr(drafter, "name_or_path", "") or "DRAFTER"
+
+
 def _check_output(folder: Path, model: Any, request: Request, overwrite: bool) -> None:
     name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
-    for owner, source in (("the model", name), ("the DFlash drafter", request.dflash)):
+    for owner, source in (
+        ("the model", name),
+        ("the DFlash drafter", request.dflash),
+        ("the drafter", request.drafter),
+    ):
         if source and Path(source).expanduser().resolve() == folder.resolve():
             raise ValueError(f"{str(folder)!r} is {owner}'s own folder: choose another `output`.")
     check_destination(folder, overwrite, LAYERSKIP_MARK if request.layerskip else None)

@@ -42,7 +42,7 @@ def fit(job: Job, recipe: Recipe) -> None:
     with job.bar("Training", 100, "%", int(100 * progress)) as bar:
         while progress < 1 - 1e-9:
             start = monotonic()
-            middle = progress + 0.5 / steps
+            recipe.progress = middle = progress + 0.5 / steps
             for group in optimizer.param_groups:
                 group["lr"] = recipe.learning_rate * max(min(middle / WARM_UP, (1 - middle) / (1 - WARM_UP)), 0.0)
             with job.seeded(1, step, accelerator.process_index), torch.enable_grad():

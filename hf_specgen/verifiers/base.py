@@ -1,12 +1,15 @@
-"""The interface of a verifier."""
+"""The interface of a verifier, and the walk that most of them share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..cohorts import Cohort
+from ..drawing import Drawing
+from ..stats import Totals
+from ..target.stock import Call
 from ..tree import Tree
 
 
@@ -15,12 +18,44 @@ class Verdict(NamedTuple):
     tokens: list[int]  # the token emitted after each of them
 
 
+class Scored(NamedTuple):
+    """The trees of a cohort's rows, with the target's output."""
+
+    trees: Sequence[Tree]
+    logits: Tensor  # [rows, nodes, vocabulary]
+    states: Tensor | None = None  # [rows, nodes, width]: what the output head read, if the verifier asked
+
+    def logits_at(self, nodes: list[int]) -> Tensor:
+        return self.logits[:, nodes[0]] if len(nodes) == 1 else self.logits[range(len(nodes)), nodes]
+
+
 class Verifier(ABC):
     lossless = True
+    drawing: Drawing | None = None  # how it needs drafts to be made; None if any will do
+
+    def check(self, model: Any, draft_width: int | None) -> None:  # noqa: B027
+        """Refuse a model, or a drafter with hidden states of this width, that it cannot serve."""
+
+    def for_call(self, call: Call, stats: Totals) -> "Verifier":
+        """What runs in this call. A verifier may be shared by threads, so it changes only that."""
+        return self
 
     @abstractmethod
-    def verify(self, trees: Sequence[Tree], logits: Tensor, cohort: Cohort) -> list[Verdict]:
-        """Emit at least one step through `cohort`, and stop as soon as it has finished.
+    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+        """The token that follows these nodes, one in each row."""
 
-        There is one tree for each of its rows, and `logits` is [rows, nodes, vocabulary].
-        """
+    def verify(self, scored: Scored, cohort: Cohort) -> list[Verdict]:
+        """Emit at least one step through `cohort`, and walk on for as long as every tree holds its token."""
+        verdicts = [Verdict([], []) for _ in scored.trees]
+        nodes = [0] * len(verdicts)
+        while True:
+            tokens = cohort.emit(self.choose(scored, nodes, cohort))
+            children = []
+            for tree, verdict, node, token in zip(scored.trees, verdicts, nodes, tokens, strict=True):
+                verdict.path.append(node)
+                verdict.tokens.append(token)
+                if (child := tree.child(node, token)) is not None:
+                    children.append(child)
+            if cohort.finished or len(children) < len(verdicts):
+                return verdicts
+            nodes = children

@@ -29,6 +29,8 @@ def test_the_summary_pools_tokens_and_time():
         "largest_logit_gap": 0.125,
         "layer_passes_per_token": 2.0,
         "early_agreement": 0.25,
+        "acceptance": None,
+        "optimal_acceptance": None,
     }
 
 

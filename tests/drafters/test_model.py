@@ -81,3 +81,16 @@ def test_a_chain_leaves_a_first_choice_that_is_always_banned():
     drafter = load_drafter(model, draft, budget=4, shape="chain")
     model.generate(**prompt, max_new_tokens=40, suppress_tokens=[5], assistant_model=drafter)
     assert drafter.stats.accepted > 10
+
+
+def test_the_rows_of_a_batch_share_passes_and_draft_as_they_would_alone(llama):
+    draft, prompts, passes = blurred(llama, noise=0.05), random_prompts((30, 4, 11)), []
+    drafter = load_drafter(llama, draft, budget=7, remember=False)
+    options = {"max_new_tokens": 25, "eos_token_id": 7, "assistant_model": drafter, "return_dict_in_generate": True}
+    with draft.register_forward_hook(lambda *_: passes.append(None)):
+        together, shared = llama.generate(**prompts, **options).speculation, len(passes)
+        for row, length in enumerate((30, 4, 11)):
+            alone = llama.generate(prompts["input_ids"][row, None, -length:], **options).speculation
+            trees = [one.trees[row].tokens for one in together.rounds if row in one.trees]
+            assert trees == [one.trees[0].tokens for one in alone.rounds]
+    assert shared < 0.7 * (len(passes) - shared)

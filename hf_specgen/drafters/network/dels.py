@@ -11,11 +11,11 @@ from ...models.dflash import DFlash
 from ...processors import LongShortFusion, Schedule
 from ...saving import Contents
 from ...saving.networks import COUNTS, with_network
-from ..base import Settings
+from ...tree import Path
+from ..base import Reading, Settings
 from ..predictions import Prediction, exact_predictions
 from .dflash import DFlashDrafter
-from .drafter import Forecast
-from .ranking import Path
+from .forecast import Forecast
 
 
 class DeLSDrafter(DFlashDrafter):
@@ -46,8 +46,8 @@ class DeLSDrafter(DFlashDrafter):
                     f"`{name}` has {count} values, and this drafter fuses {fused} drafts: give as many, or just one."
                 )
 
-    def _forecast(self, logits: Tensor) -> Forecast:
-        return FusedForecast(logits, self.draft_tokens, self.fusion)
+    def _forecast(self, logits: Tensor, slots: Tensor) -> Forecast:
+        return FusedForecast(logits, slots, self.draft_tokens, self.fusion)
 
     def contents(self) -> Contents:
         own, counts = with_network(super().contents(), self._head.network), self._head.counts
@@ -59,11 +59,15 @@ class DeLSDrafter(DFlashDrafter):
 class FusedForecast:
     width = 8
 
-    def __init__(self, logits: Tensor, tokens: Tensor | None, fusion: LongShortFusion) -> None:
+    def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None, fusion: LongShortFusion) -> None:
         self.depth, self._logits, self._tokens, self._fusion = len(logits), logits, tokens, fusion
+        self._slots = slots
         self._states: dict[Path, Tensor] = {}
 
     def predict(self, paths: list[Path], count: int) -> list[Prediction]:
+        return exact_predictions(self.read(paths).logits, count, self._tokens)
+
+    def read(self, paths: list[Path]) -> Reading:
         depths = [len(path) for path in paths]
         logits = self._logits[depths]
         if paths != [()]:  # the first draft is DFlash's alone, and the head never reads the anchor
@@ -74,4 +78,4 @@ class FusedForecast:
             states = self._fusion.read(torch.tensor([path[-1:] for path in paths]), before)
             self._states.update(zip(paths, states, strict=True))
             logits = self._fusion.fuse(logits, states, depths)
-        return exact_predictions(logits, count, self._tokens)
+        return Reading(logits, self._slots[depths])

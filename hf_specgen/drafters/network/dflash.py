@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ...models.dflash import Blocks
+from ...tree import Path
+from ..base import Reading
 from ..predictions import Prediction, exact_predictions
-from .drafter import Forecast, NetworkDrafter, NetworkState
-from .ranking import Path
+from .drafter import NetworkDrafter, NetworkState
+from .forecast import Forecast
 
 
 class DFlashDrafter(NetworkDrafter):
@@ -30,11 +32,12 @@ class DFlashDrafter(NetworkDrafter):
             Blocks(state.context.keys_values, state.context.first, *place)
             for state, place in zip(states, places, strict=True)
         ]
-        logits = modules.head(modules.network(texts, self.borrowed).to(modules.head.weight))
-        return [self._forecast(block) for block in logits.float()]
+        slots = modules.network(texts, self.borrowed)
+        logits = modules.head(slots.to(modules.head.weight)).float()
+        return [self._forecast(*block) for block in zip(logits, slots, strict=True)]
 
-    def _forecast(self, logits: Tensor) -> Forecast:
-        return SlotForecast(logits, self.draft_tokens)
+    def _forecast(self, logits: Tensor, slots: Tensor) -> Forecast:
+        return SlotForecast(logits, slots, self.draft_tokens)
 
 
 class SlotForecast:
@@ -42,10 +45,14 @@ class SlotForecast:
 
     width = 1
 
-    def __init__(self, logits: Tensor, tokens: Tensor | None) -> None:
-        self.depth, self._logits, self._tokens = len(logits), logits, tokens
-        self._slots: list[Prediction] = []
+    def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None) -> None:
+        self.depth, self._logits, self._slots, self._tokens = len(logits), logits, slots, tokens
+        self._predictions: list[Prediction] = []
 
     def predict(self, paths: list[Path], count: int) -> list[Prediction]:
-        self._slots = self._slots or exact_predictions(self._logits, count, self._tokens)
-        return [self._slots[len(path)] for path in paths]
+        self._predictions = self._predictions or exact_predictions(self._logits, count, self._tokens)
+        return [self._predictions[len(path)] for path in paths]
+
+    def read(self, paths: list[Path]) -> Reading:
+        depths = [len(path) for path in paths]
+        return Reading(self._logits[depths], self._slots[depths])

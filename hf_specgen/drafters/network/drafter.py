@@ -1,10 +1,11 @@
 """What DFlash, DeLS-Spec and EAGLE-3 share: reading the target's states, and growing a tree from a forecast."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from ...saving.networks import with_network
 from ...target import layer_count
 from ...target.lending import lend
 from ...target.taps import joined
-from ...tree import TYPICAL_ACCEPTANCE, Allowance, Children, Tree, grow_tree
+from ...tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Outcome, Request, Settings, Turn
 from ..predictions import Prediction
@@ -22,21 +23,12 @@ from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
 from ..retrieval.memory import RetrievalMemory
 from ..retrieval.trust import Trust
 from .context import Context
-from .ranking import NOTHING, AsAccepted, AsPredicted, Path, Ranking, WithRetrieval
+from .forecast import Forecast, NetworkOutlook
+from .ranking import NOTHING, AsAccepted, AsPredicted, Ranking, WithRetrieval
 
 BACKLOG = 32  # unread tokens that count as part of a draft's cost
 READ_TOGETHER = 512
 TABLES = "retrieval"
-
-
-class Forecast(Protocol):
-    """One round's predictions for one text."""
-
-    depth: int  # the most drafts in a row
-    width: int  # how many nodes are worth asking for at once
-
-    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
-        """The `count` likeliest tokens after each path. A path's parent has been asked for before."""
 
 
 @dataclass
@@ -61,6 +53,8 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         self._tables = RetrievalMemory(DEFAULT_CAPACITY) if retrieval else None
         if self._tables is not None and saved is not None and (tables := saved.under(TABLES)):
             self._tables.load(tables)
+        self.lacks_distribution = "`retrieval=True` adds drafts that are looked up, not drawn" if retrieval else None
+        self.state_width = network.fc.out_features
         super().__init__(model, settings)
 
     def _check_fit(self, network: Any, depth: int) -> None:
@@ -107,14 +101,28 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         return dict(zip(turn.states, self.trees(states, [turn.allowances[row] for row in turn.states]), strict=True))
 
     def trees(self, states: Sequence["NetworkState"], allowances: Sequence[Allowance]) -> list[Tree]:
-        trees = {state: Tree.root(state.tokens[-1]) for state in states}
+        with self._forecasting(states) as forecasts:
+            return [
+                Tree.root(state.tokens[-1]) if forecast is None else state.grow(forecast, allowance)
+                for state, forecast, allowance in zip(states, forecasts, allowances, strict=True)
+            ]
+
+    @contextmanager
+    def outlook(self, states: Sequence[Any], with_states: bool) -> Iterator[NetworkOutlook]:
+        with self._forecasting(states) as forecasts:
+            yield NetworkOutlook(forecasts, self.draft_tokens, len(self.borrowed.head.weight))
+
+    @contextmanager
+    def _forecasting(self, states: Sequence["NetworkState"]) -> Iterator[list[Forecast | None]]:
+        """None for a text of which the target has given no states yet."""
         for state in states:
             state.read()
-        if ready := {state: one for state, one in zip(states, allowances, strict=True) if len(state.context)}:
-            with states[0].beside(self.modules) as modules:
-                for state, forecast in zip(ready, self.forecasts(modules, list(ready)), strict=True):
-                    trees[state] = state.grow(forecast, ready[state])
-        return list(trees.values())
+        if not (ready := [state for state in states if len(state.context)]):
+            yield [None] * len(states)
+            return
+        with ready[0].beside(self.modules) as modules:
+            found = dict(zip(ready, self.forecasts(modules, ready), strict=True))
+            yield [found.get(state) for state in states]
 
     @abstractmethod
     def keys_values(self, network: Any, features: Tensor, following: list[int], first: int) -> Tensor:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...tree import Path
+from ..base import Reading
 from ..predictions import Prediction, exact_predictions
-from .drafter import Forecast, NetworkDrafter, NetworkState
-from .ranking import Path
+from .drafter import NetworkDrafter, NetworkState
+from .forecast import Forecast
 
 
 class Eagle3Drafter(NetworkDrafter):
@@ -37,6 +39,9 @@ class StepForecast:
         self._states: dict[Path, Tensor] = {}  # in the order of `_earlier`
 
     def predict(self, paths: list[Path], count: int) -> list[Prediction]:
+        return exact_predictions(self.read(paths).logits, count, self._drafter.draft_tokens)
+
+    def read(self, paths: list[Path]) -> Reading:
         device, head, columns = self._start.device, self._modules.head, [*self._states, *paths]
         normed, states, self._earlier = self._modules.network(
             torch.stack([self._states[path[:-1]] if path else self._start for path in paths]),
@@ -48,4 +53,4 @@ class StepForecast:
             self._drafter.borrowed,
         )
         self._states.update(zip(paths, states, strict=True))
-        return exact_predictions(head(normed.to(head.weight)), count, self._drafter.draft_tokens)
+        return Reading(head(normed.to(head.weight)), normed)

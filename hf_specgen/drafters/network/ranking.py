@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from ...tree import Children
+from ...tree import Children, Path
 from ..acceptance import AcceptanceRates
 from ..base import Outcome
 from ..predictions import Prediction
@@ -11,7 +11,6 @@ from ..retrieval.drafter import MOST_CHILDREN, RetrievalState
 from ..retrieval.tables import as_prediction, blend
 from ..retrieval.trust import Evidence, Situation, Trust
 
-Path = tuple[int, ...]  # the drafted tokens that lead to a node
 NOTHING: Prediction = ((), ())
 
 

@@ -1,9 +1,29 @@
 """Carrying tokens between the target's vocabulary and a draft model's."""
 
+from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
+import torch
+from torch import Tensor
 
-class SharedVocabulary:
+
+class Vocabulary(ABC):
+    @abstractmethod
+    def to_draft(self, token: int) -> list[int]:
+        """At least one token."""
+
+    @abstractmethod
+    def to_target(self, token: int) -> int | None: ...
+
+    @abstractmethod
+    def logits_for_target(self, logits: Tensor) -> Tensor: ...
+
+    def spelled(self, tokens: list[int]) -> list[int]:
+        return [piece for token in tokens for piece in self.to_draft(token)]
+
+
+class SharedVocabulary(Vocabulary):
     """One tokenizer, though either model may have padded its vocabulary."""
 
     def __init__(self, target_size: int, draft_size: int) -> None:
@@ -15,8 +35,11 @@ class SharedVocabulary:
     def to_target(self, token: int) -> int | None:
         return token if token < self._size else None
 
+    def logits_for_target(self, logits: Tensor) -> Tensor:
+        return logits[:, : self._size]
 
-class TranslatedVocabulary:
+
+class TranslatedVocabulary(Vocabulary):
     """Two tokenizers, matched token by token through their text.
 
     Re-tokenising the whole text could change tokens that the draft model has already read, and
@@ -32,6 +55,18 @@ class TranslatedVocabulary:
     def to_target(self, token: int) -> int | None:
         return next(iter(self._target.spell(self._draft.text_of(token))), None)
 
+    def logits_for_target(self, logits: Tensor) -> Tensor:
+        """Each token's probability goes to the first piece of its text."""
+        size, places = self._target.size, self._places.to(logits.device)
+        probs = logits[:, : len(places)].float().softmax(dim=-1)
+        return probs.new_zeros(len(probs), size + 1).index_add_(1, places, probs)[:, :size].log()
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """One past the last for the tokens that the target cannot spell."""
+        tokens = map(self.to_target, range(self._draft.size))
+        return torch.tensor([self._target.size if token is None else token for token in tokens])
+
 
 class _Spelling:
     def __init__(self, tokenizer: Any, size: int) -> None:
@@ -40,6 +75,7 @@ class _Spelling:
         pairs = [anchor, *([*anchor, token] for token in range(min(size, len(tokenizer))))]
         prefix, *texts = tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
         self._texts = [text[len(prefix) :] for text in texts]
+        self.size = len(self._texts)
         self._tokens = {text: token for token, text in enumerate(self._texts) if text}
 
     def text_of(self, token: int) -> str:

@@ -1,0 +1,60 @@
+"""Writes arithmetic word problems for `hf-specgen train diversed` and `hf-specgen bench --reward exact`.
+
+python examples/tasks/word_problems.py FOLDER
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+SYSTEM = "Answer in one sentence."
+NAMES = "Ada Ben Carla Dev Emma Farid Grace Hugo Ines Jack Kim Leo Maya Noah Olga Paul Rosa Sam Tara Victor".split()
+THINGS = "apples books pencils marbles stickers coins cards eggs stamps shells cookies balloons".split()
+Problem = tuple[str, int]
+
+
+def gain(name: str, things: str, dice: random.Random) -> Problem:
+    first, more, verb = dice.randint(5, 40), dice.randint(2, 19), dice.choice(["buys", "finds", "gets"])
+    return f"{name} has {first} {things} and {verb} {more} more. How many does {name} have now?", first + more
+
+
+def loss(name: str, things: str, dice: random.Random) -> Problem:
+    left, gone, verb = dice.randint(3, 30), dice.randint(2, 12), dice.choice(["loses", "sells", "gives away"])
+    return f"{name} has {left + gone} {things} and {verb} {gone}. How many are left?", left
+
+
+def boxes(name: str, things: str, dice: random.Random) -> Problem:
+    count, each, box = dice.randint(2, 9), dice.randint(2, 12), dice.choice(["boxes", "bags"])
+    return f"{name} has {count} {box} with {each} {things} each. How many {things} is that?", count * each
+
+
+def shares(name: str, things: str, dice: random.Random) -> Problem:
+    friends, each = dice.randint(2, 6), dice.randint(2, 10)
+    return f"{name} splits {friends * each} {things} among {friends} friends. How many does each get?", each
+
+
+# Each file's size and kinds. The last holds a kind that training never sees.
+FILES = {"held_out": (200, [gain, loss, boxes]), "training": (1000, [gain, loss, boxes]), "sharing": (96, [shares])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write training.jsonl, held_out.jsonl and sharing.jsonl.")
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    if taken := [path for name in FILES if (path := folder / f"{name}.jsonl").exists()]:
+        parser.error(f"{taken[0]} exists: choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    dice, seen = random.Random(0), set()
+    for file, (count, kinds) in FILES.items():
+        lines: list[str] = []
+        while len(lines) < count:
+            question, answer = dice.choice(kinds)(dice.choice(NAMES), dice.choice(THINGS), dice)
+            if question not in seen:
+                seen.add(question)
+                lines.append(json.dumps({"system": SYSTEM, "prompt": question, "answer": answer}) + "\n")
+        (folder / f"{file}.jsonl").write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    main()

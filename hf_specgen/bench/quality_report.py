@@ -1,0 +1,106 @@
+"""The result of a quality contest, as data, a table and a chart. Intervals are at 95%."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from ..machine import describe_machine
+from .quality import EQUAL, HEAD, LOSSLESS, Setting
+
+FORMAT_VERSION = 1
+Z = 1.959964
+RESAMPLES = 2000
+
+
+def build_quality_report(contestants: Sequence[Setting], settings: dict[str, Any], complete: bool) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": "quality",
+        "complete": complete,
+        "machine": describe_machine(),
+        "settings": settings,
+        "verifiers": {one.name: _summary(one) for one in contestants if one.attempts},
+    }
+
+
+def _summary(setting: Setting) -> dict[str, Any]:
+    rewards, tokens, passes = np.array(setting.attempts, dtype=float).T
+    is_pass_or_fail = set(rewards) <= {0.0, 1.0}
+    return {
+        "lossless": setting.totals.lossless,
+        "weight": setting.mean_weight if setting.verifier.weight is None else setting.verifier.weight,
+        "problems": len(rewards),
+        "reward": rewards.mean(),
+        "reward_interval": wilson(rewards.sum(), len(rewards))
+        if is_pass_or_fail
+        else bootstrap(rewards, np.ones_like(rewards)),
+        "tokens_per_pass": tokens.sum() / passes.sum(),
+        "tokens_per_pass_interval": bootstrap(tokens, passes),
+        "acceptance": setting.acceptance,
+        "tokens": int(tokens.sum()),
+        "seconds": setting.seconds,
+        "total_variation": setting.totals.total_variation,
+        "divergence": setting.totals.divergence if math.isfinite(setting.totals.divergence) else None,
+        "attempts": [one._asdict() for one in setting.attempts],
+    }
+
+
+def wilson(right: float, count: int) -> list[float]:
+    middle, spread = right + Z**2 / 2, Z * math.sqrt(right * (count - right) / count + Z**2 / 4)
+    return [max((middle - spread) / (count + Z**2), 0.0), min((middle + spread) / (count + Z**2), 1.0)]
+
+
+def bootstrap(above: Any, below: Any) -> list[float]:
+    """Of a ratio of sums, by resampling problems."""
+    dice = np.random.default_rng(0)
+    draws = (dice.integers(len(above), size=len(above)) for _ in range(RESAMPLES))
+    return np.percentile([above[one].sum() / below[one].sum() for one in draws], [2.5, 97.5]).tolist()
+
+
+def quality_table(report: dict[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("", min_width=10)
+    for heading in ("weight", "reward (95%)", "tokens/pass (95%)", "vs\nlossless", "accept", "whole\ntok/s", "KL"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    lossless = report["verifiers"][LOSSLESS]["tokens_per_pass"]
+    for name, row in report["verifiers"].items():
+        table.add_row(
+            name if row["lossless"] else f"{name} (lossy)",
+            f"{row['weight']:.2f}",
+            "{:.3f} {:.3f}-{:.3f}".format(row["reward"], *row["reward_interval"]),
+            "{:.2f} {:.2f}-{:.2f}".format(row["tokens_per_pass"], *row["tokens_per_pass_interval"]),
+            f"{row['tokens_per_pass'] / lossless:.2f}×",
+            f"{row['acceptance']:.2f}",
+            f"{row['tokens'] / row['seconds']:.1f}",
+            "inf" if row["divergence"] is None else f"{row['divergence']:.3f}",
+        )
+    return table
+
+
+def quality_chart(report: dict[str, Any], kind: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure, rows = Figure(figsize=(6.4, 4.2), layout="constrained"), report["verifiers"]
+    axes = figure.subplots()
+    axes.axhspan(*rows[LOSSLESS]["reward_interval"], color="0.92", label="lossless, 95% interval")
+    fixed = sorted((row for name, row in rows.items() if name != HEAD), key=lambda row: row["weight"])
+    axes.plot([row["tokens_per_pass"] for row in fixed], [row["reward"] for row in fixed], ":", label="fixed weights")
+    for name, row in rows.items():
+        point = (row["tokens_per_pass"], row["reward"])
+        across, up = (
+            [[abs(row[key] - end)] for end in row[f"{key}_interval"]] for key in ("tokens_per_pass", "reward")
+        )
+        colour, mark = {LOSSLESS: ("black", "o"), HEAD: ("C3", "D")}.get(name, ("C0", "o"))
+        axes.errorbar(*point, yerr=up, xerr=across, color=colour, marker=mark, capsize=3, linewidth=1)
+        label = name if name in (LOSSLESS, HEAD) else f"{row['weight']:.2f}"
+        offset = (6, -12 if name == EQUAL else 6)
+        axes.annotate(label, point, xytext=offset, textcoords="offset points", color=colour)
+    axes.set(xlabel="Tokens per pass", ylabel="Mean reward", title="Quality against speed: all but one are lossy")
+    axes.legend(loc="lower left")
+    figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
+    return content.getvalue()

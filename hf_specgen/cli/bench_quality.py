@@ -1,0 +1,90 @@
+"""The part of `bench` that `--reward` turns on."""
+
+import argparse
+import importlib.util
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..bench.quality import Contest, settings_for
+from ..bench.quality_report import build_quality_report, quality_chart, quality_table
+from ..data import read_examples
+from ..files import write_atomically
+from ..loading import load_drafter
+from ..tasks import read_problems, resolve_reward
+from ..verifiers import EnsembleVerifier
+from .options import drafter_arguments, drafter_options, load
+from .results import check_output, described, show
+
+WEIGHTS = (0.75, 0.5, 0.25)
+BUDGET = 8
+_OWN = ("weights", "ensemble_head", "chart")
+_SPEED_ONLY = ("methods", "exit_layer", "prompt_tokens")
+
+
+def add_arguments(add: Callable[..., Any]) -> None:
+    add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="scores the answers to --prompts")
+    add("--weights", type=float, nargs="*", metavar="W", help="fixed weights to try (default: 0.75 0.5 0.25)")
+    add("--ensemble-head", metavar="SOURCE", help="adds a learned head, and the fixed weight that accepts as much")
+    add("--chart", type=Path, metavar="FILE", help="also draw the result, as .svg, .png or .pdf")
+
+
+def refuse_own_options(options: argparse.Namespace) -> None:
+    if given := [name for name in _OWN if getattr(options, name) is not None]:
+        raise ValueError(f"`--{given[0].replace('_', '-')}` compares quality: add `--reward`, or leave it out.")
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options)
+    reward = resolve_reward(options.reward)
+    head = None if options.ensemble_head is None else EnsembleVerifier.from_pretrained(options.ensemble_head)
+    contestants = settings_for(WEIGHTS if options.weights is None else options.weights, head)
+    source = drafter_arguments(options.drafter[0] if options.drafter else [options.draft_model])
+    # A measured budget would make the text depend on the machine's mood.
+    arguments = drafter_options(options) | {"budget": options.budget or BUDGET, "remember": not options.forget} | source
+    groups: dict[str, list[Any]] = {}
+    for example in read_examples(options.prompts):
+        groups.setdefault(example.category, []).append(example)
+    chooser = random.Random(options.seed)
+    examples = [one for group in groups.values() for one in chooser.sample(group, len(group))[: options.per_category]]
+    model, tokenizer = load(options.model, options.dtype, options.device)
+    problems = read_problems(model, tokenizer, examples, reward)
+    contest = Contest(
+        model,
+        tokenizer,
+        load_drafter(model, **arguments),
+        reward,
+        options.max_new_tokens,
+        options.temperature,
+        options.batch_size,
+        options.seed,
+    )
+    complete = False
+    try:
+        contest.run(sorted(problems, key=lambda problem: len(problem.prompt)), contestants)
+        complete = True
+    finally:
+        if contestants[0].attempts:
+            report = build_quality_report(contestants, described(options, model), complete)
+            show(report, quality_table(report), options.json)
+            if options.chart:
+                write_atomically(options.chart, quality_chart(report, options.chart.suffix[1:].lower()))
+    return 0
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.prompts is None:
+        raise ValueError("`--reward` needs problems to score: pass `--prompts`, with an 'answer' for each prompt.")
+    if len(options.drafter) + (options.draft_model is not None) != 1:
+        raise ValueError("`--reward` compares verifiers on one drafter: pass one `--draft-model` or `--drafter`.")
+    if given := [name for name in _SPEED_ONLY if getattr(options, name)]:
+        raise ValueError(f"`--{given[0].replace('_', '-')}` has no use with `--reward`: leave it out.")
+    if options.chart and options.chart.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise ValueError(f"Cannot draw {str(options.chart)!r}: end its name with .svg, .png or .pdf.")
+    if options.chart and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("`--chart` needs Matplotlib: run `pip install 'hf_specgen[bench]'`.")
+    if options.chart and options.chart == options.json:
+        raise ValueError("`--chart` and `--json` name the same file: change one.")
+    for path in (options.json, options.chart):
+        check_output(path, options.overwrite)

@@ -1,0 +1,167 @@
+"""DIVERSED: verification against a mixture of target and draft."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cohorts import Cohort, final_warpers, warpers_among
+from ..drawing import Drawing, Scheme, pick
+from ..formats import Checkpoint
+from ..formats.diversed import HEAD, read_ensemble_head
+from ..models.ensemble_head import EnsembleHead
+from ..pretrained import check_hub_options, file_finder
+from ..processors import BANNED, EnsembleLogitsProcessor, checked_weight
+from ..saving import TargetIdentity, check_made_for, read_saved
+from ..saving.networks import saved_network
+from ..stats import Totals
+from ..target import Target, layer_count
+from ..target.stock import Call
+from ..tree import Draw
+from .base import Scored, Verifier
+from .rejection import reject_in_turn
+
+
+class Mixing(NamedTuple):
+    """One token that was chosen from a mixture."""
+
+    row: int
+    token: int
+    weight: float
+    target_probs: Tensor
+    draft_probs: Tensor
+    target_state: Tensor | None
+    draft_state: Tensor | None
+
+
+class EnsembleVerifier(Verifier):
+    """DIVERSED (arXiv 2604.07622). **Lossy**: wherever there are drafts, the text follows
+
+        weight × the target + (1 - weight) × the drafter
+
+    so a lower `weight` accepts more drafts and strays further. `from_pretrained` loads a head that
+    chooses the weight for each token. Beyond the paper, it verifies trees, and keeps bans.
+    """
+
+    _stats: Totals
+    _warp: Any
+
+    def __init__(self, weight: float = 0.5) -> None:
+        self.weight: float | None = checked_weight(weight)
+        self._head: EnsembleHead | None = None
+        self._source, self._made_for = "", None
+        self._watcher: Callable[[Mixing], None] | None = None
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **hub: Any) -> "EnsembleVerifier":
+        """From a folder or Hub id that holds the result of `hf-specgen train diversed`, or the authors' files."""
+        check_hub_options(hub)
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"`source` must be a folder or a Hub id, not a {type(source).__name__}.")
+        name, find = os.fspath(source), file_finder(source, **hub)
+        if (saved := read_saved(name, find)) is not None:
+            head = saved_network(saved[0], "ensemble_head", name)
+        else:
+            head = read_ensemble_head(Checkpoint(name, find))
+        if head is None:
+            raise FileNotFoundError(
+                f"No ensemble head was found at {name!r}: give the folder or Hub id that holds the result of "
+                f"`hf-specgen train diversed`, or the authors' {HEAD}."
+            )
+        return cls._with_head(head, name, saved[1] if saved else None)
+
+    @classmethod
+    def _with_head(cls, head: EnsembleHead, name: str, made_for: TargetIdentity | None = None) -> "EnsembleVerifier":
+        verifier: Any = cls()
+        verifier.weight, verifier._head, verifier._source, verifier._made_for = None, head.float(), name, made_for
+        return verifier
+
+    def _watched_by(self, watcher: Callable[[Mixing], None] | None) -> "EnsembleVerifier":
+        own = copy.copy(self)
+        own._watcher = watcher
+        return own
+
+    @property
+    def lossless(self) -> bool:  # type: ignore[override]
+        return self.weight == 1
+
+    def check(self, model: Any, draft_width: int | None) -> None:
+        if self._head is None:
+            return
+        if self._made_for is not None:
+            check_made_for(self._made_for, model, self._source, "diversed")
+        config, width = self._head.config, getattr(model.get_output_embeddings(), "in_features", None)
+        if (config.draft_width, config.target_width) != (draft_width, width):
+            raise ValueError(
+                f"The head in {self._source!r} reads a drafter of width {config.draft_width} and a model of width "
+                f"{config.target_width}, not {draft_width} and {width}: use the pair that it was trained for."
+            )
+        if model.config.is_encoder_decoder or not Target(model).can_tap([layer_count(model)]):
+            raise ValueError(f"A head cannot read this {type(model).__name__}'s last states: use a fixed `weight`.")
+
+    def for_call(self, call: Call, stats: Totals) -> Verifier:
+        own, scheme = copy.copy(self), _scheme(call)
+        own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
+        name = f"ensemble {self.weight or self._source} {scheme}"
+        own.drawing = Drawing(name, scheme, own._warp, with_states=self._head is not None)
+        return own
+
+    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+        assert self.drawing is not None
+        logits, is_greedy, tokens = scored.logits_at(nodes), self.drawing.scheme == "top", []
+        unwarped, scores = cohort.process_in_two(logits)
+        for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
+            target_probs = scores[member].softmax(dim=-1)
+            if (draw := tree.draws.get(node)) is None:
+                tokens.append(int(scores[member].argmax()) if is_greedy else pick(target_probs))
+                continue
+            state = None if scored.states is None else scored.states[member, node]
+            weight = self._weight_at(draw, state)
+            draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
+            mixture = EnsembleLogitsProcessor.mix(target_probs, draft_probs, weight)
+            tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture))
+            self._stats.summed_variation += total_variation(target_probs, mixture).item()
+            self._stats.summed_divergence += divergence(target_probs, mixture).item()
+            if self._watcher is not None:
+                row = cohort.rows[member]
+                self._watcher(Mixing(row, tokens[-1], weight, target_probs, draft_probs, state, draw.state))
+        return tokens
+
+    def _weight_at(self, draw: Draw, target_state: Tensor | None) -> float:
+        if self.weight is not None:
+            return self.weight
+        if self._head is None or draw.state is None or target_state is None:
+            raise ValueError("The draft model does not return the states that the head reads: use a fixed `weight`.")
+        return self._head(draw.state, target_state).nan_to_num(1.0).item()
+
+    def _processed(self, draw: Draw, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
+        """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""
+        change = (unwarped - logits.to(unwarped)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+        if not change.any():
+            return draw.probs.to(target_probs)
+        moved = draw.logits.to(change) + change
+        if (moved < BANNED).all():  # nothing that the drafter knows is allowed
+            return target_probs
+        return self._warp(moved[None])[0].softmax(dim=-1)
+
+    def __repr__(self) -> str:
+        setting = f"weight={self.weight}" if self._head is None else f"head={self._source!r}"
+        return f"{type(self).__name__}({setting})"
+
+
+def _scheme(call: Call) -> Scheme:
+    return "without-replacement" if call.config.do_sample else "top"
+
+
+def total_variation(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    return (target_probs - mixture).abs().sum(dim=-1) / 2
+
+
+def divergence(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    """KL(target ‖ mixture). The other way round it would be infinite under top-k."""
+    support = target_probs.nonzero()[:, 0]
+    target_probs = target_probs[support]
+    return (target_probs * (target_probs.log() - mixture[..., support].log())).sum(dim=-1).clamp(min=0)
