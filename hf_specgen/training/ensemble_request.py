@@ -15,7 +15,7 @@ from .fit_ensemble_head import FitEnsembleHead, Goal
 from .job import Job
 from .recipe import Recipe
 
-ACCEPTANCE, DIVERGENCE, ANSWER_TOKENS = 0.3, 0.05, 128
+ACCEPTANCE, DIVERGENCE, ANSWER_TOKENS = 1.0, 0.05, 128
 CHAIN = 4
 
 

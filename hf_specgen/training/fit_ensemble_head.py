@@ -25,8 +25,9 @@ from .shards import Shard, shards
 ROWS, SAMPLES = 32, 4  # answers in a batch, and to each problem when there is a reward
 STEPS = 400
 WRITING = 0.8  # the share of the steps during which new answers come in
-OFFSET_GAIN = 10  # the offset has to keep up with all the other weights together
-SMALLNESS = 0.05  # the penalty on the head's squared weights: rewards are noisy, and the states are wide
+OFFSET_GAIN = 0.1  # the offset acts alone, and the slopes only as a mean
+# Penalties on the slopes. The states are wide, so a head could learn the luck of every reward by heart.
+SMALLNESS_WITH_REWARD, SMALLNESS = 2e-3, 1e-4
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Goal:
 
 
 class FitEnsembleHead(Recipe):
-    learning_rate = 3e-3
+    learning_rate = 0.3
 
     def __init__(
         self, job: Job, corpus: Corpus, drafter: Any, goal: Goal, answers: Mapping[tuple[int, ...], str]
@@ -61,7 +62,7 @@ class FitEnsembleHead(Recipe):
         features = self._seen["features"]
         if len(features) < 2:
             raise ValueError("The answers end before anything is drafted: use prompts that get longer answers.")
-        self._centre, self._scale = features.mean(dim=0), features.std(dim=0) + 1e-3
+        self._centre, self._scale = features.mean(dim=0), (features.std(dim=0) + 1e-3) * width
 
     def _take_in(self, tokens: float) -> None:
         count = len(self._written)
@@ -89,12 +90,11 @@ class FitEnsembleHead(Recipe):
 
     def forward(self) -> Tensor:
         self._take_in(self.job.tokens * min(self.progress / WRITING, 1))
-        if self._goal.reward is None:
-            self._meet_limit()
-            loss = bounded_loss(self._scores(), self._seen)
-        else:
-            loss = reward_loss(self._scores(), self._seen, self._goal.acceptance)
-        return loss + SMALLNESS * self.direction.square().sum()
+        size = self.direction.square().mean()
+        if self._goal.reward is not None:
+            return reward_loss(self._scores(), self._seen, self._goal.acceptance) + SMALLNESS_WITH_REWARD * size
+        self._meet_limit()
+        return bounded_loss(self._scores(), self._seen) + SMALLNESS * size
 
     @torch.no_grad()
     def _meet_limit(self) -> None:
