@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import drawing
 from ..cohorts import Cohort, final_warpers, warpers_among
-from ..drawing import Drawing, Scheme, pick
+from ..drawing import Drawing, Scheme
 from ..formats import Checkpoint
 from ..formats.diversed import HEAD, read_ensemble_head
 from ..models.ensemble_head import EnsembleHead
@@ -116,7 +117,7 @@ class EnsembleVerifier(Verifier):
         for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
             target_probs = scores[member].softmax(dim=-1)
             if (draw := tree.draws.get(node)) is None:
-                tokens.append(int(scores[member].argmax()) if is_greedy else pick(target_probs))
+                tokens.append(int(scores[member].argmax()) if is_greedy else drawing.pick(target_probs))
                 continue
             state = None if scored.states is None else scored.states[member, node]
             weight = self._weight_at(draw, state)

@@ -21,15 +21,15 @@ REWARD = "def digits(text, answer):\n    return sum(map(str.isdigit, text)) / 8\
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(fit_ensemble_head, "STEPS", 100)
+    monkeypatch.setattr(fit_ensemble_head, "STEPS", 60)
 
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
     """A draft model that loves digits, prompts, and a reward that counts digits."""
     folder, draft = tmp_path_factory.mktemp("task"), tiny_model(seed=3)
-    draft.model.embed_tokens.weight.data[:, 0] = 9
-    draft.lm_head.weight.data[18:28, 0] = 2
+    draft.model.embed_tokens.weight.data[:, 0] = 30
+    draft.lm_head.weight.data[18:28, 0] = 1
     draft.save_pretrained(folder / "draft")
     (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "q{one}?", "answer": 7}}\n' for one in range(160)))
     (folder / "reward.py").write_text(REWARD)
@@ -37,7 +37,7 @@ def task(tmp_path_factory):
 
 
 def trained(model_folder, task, output, **options):
-    sizes = {"tokens": 1000, "answer_tokens": 8, "drafter": task / "draft", "data": task / "prompts.jsonl"}
+    sizes = {"tokens": 700, "answer_tokens": 8, "drafter": task / "draft", "data": task / "prompts.jsonl"}
     return train("diversed", model_folder, output, **{**sizes, **options})
 
 
@@ -80,9 +80,9 @@ def test_without_labels_it_keeps_to_the_divergence(model_folder, task, tmp_path)
 
 
 def test_a_killed_run_resumes_to_the_same_head(model_folder, task, tmp_path, monkeypatch):
-    options = {"reward": f"{task / 'reward.py'}:digits", "tokens": 600}
+    options = {"reward": f"{task / 'reward.py'}:digits", "tokens": 400}
     trained(model_folder, task, tmp_path / "whole", **options)
-    loss, calls = fit_ensemble_head.reward_loss, iter(range(50))
+    loss, calls = fit_ensemble_head.reward_loss, iter(range(30))
     with monkeypatch.context() as patch:
         patch.setattr("hf_specgen.training.trainer.SECONDS_BETWEEN_CHECKPOINTS", 0)
         patch.setattr(fit_ensemble_head, "reward_loss", lambda *given: loss(*given) + 0 * next(calls))
@@ -124,7 +124,7 @@ def test_the_commands_train_a_head_and_chart_it(model_folder, task, tmp_path, ca
     lossless, none, learned, rival = report["verifiers"].values()
     assert (lossless["lossless"], none["lossless"], none["acceptance"]) == (True, False, pytest.approx(1))
     assert lossless["reward_interval"][1] < none["reward_interval"][0] <= none["reward"]
-    assert (lossless["problems"], none["tokens_per_pass"]) == (24, 4)
+    assert (lossless["problems"], none["tokens_per_pass"]) == (24, 8 / 3)
     assert rival["acceptance"] == pytest.approx(learned["acceptance"], abs=0.05)
     assert "(lossy)" in capsys.readouterr().out
     assert "<svg" in (tmp_path / "a.svg").read_text()

@@ -1,48 +1,50 @@
-"""Many short texts from `generate`, and their exact distribution."""
+"""The exact distribution of short texts from `generate`, on models with three tokens."""
 
 import itertools
-from collections import Counter
+import math
+from functools import cache
 
-import scipy.stats
 import torch
 
-from ..support.tiny import shared_model
+from ..support.tiny import tiny_model
+from .branches import outcomes
 
-TOKENS, PROMPT = 3, [1, 2]
+PROMPT = [1, 2, 0]  # the last is the first new token, which is forced because no draft is involved in it
 
 
+@cache
 def pair():
-    """A target and a draft model with three tokens, which disagree but are both unsure."""
-    options = {"vocab_size": TOKENS, "num_hidden_layers": 1, "tie_word_embeddings": False}
-    return shared_model("llama", seed=5, **options), shared_model("llama", seed=9, **options)
+    """A target and a draft model that disagree, each in a way that depends on the text."""
+    models = [tiny_model(seed=seed, vocab_size=3, num_hidden_layers=1, tie_word_embeddings=False) for seed in (5, 9)]
+    for model, probs in zip(models, ([0.1, 0.6, 0.3], [0.5, 0.3, 0.2]), strict=True):
+        model.lm_head.weight.data *= 0.1
+        model.lm_head.bias = torch.nn.Parameter(torch.tensor(probs).log())
+    return models
 
 
-def next_probs(model, text, temperature):
-    return (model(torch.tensor([[*PROMPT, *text]])).logits[0, -1].detach().double() / temperature).softmax(dim=-1)
+@cache
+def next_probs(model, text):
+    return model(torch.tensor([[*PROMPT, *text]])).logits[0, -1].detach().double().softmax(dim=-1)
 
 
-def sampled(model, length, rows, **arguments):
-    torch.manual_seed(0)
-    ids = torch.tensor([PROMPT] * rows)
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=True, max_new_tokens=length, **arguments
-    )
-    return Counter(map(tuple, output[:, len(PROMPT) :].tolist()))
+def written(length, rows=1, **arguments):
+    ids = torch.tensor([PROMPT[:-1]] * rows)
+    options = {"do_sample": True, "max_new_tokens": length + 1, "begin_suppress_tokens": [1, 2], **arguments}
+    return [
+        tuple(row[len(PROMPT) :]) for row in pair()[0].generate(ids, attention_mask=ids * 0 + 1, **options).tolist()
+    ]
 
 
-def fit(counts, probs_after):
-    """The p-value of these texts, if each token follows `probs_after` the earlier ones."""
-    chances = {(): 1.0}
-    for _ in next(iter(counts)):
-        chances = {
-            (*text, token): chance * one
-            for text, chance in chances.items()
-            for token, one in enumerate(probs_after(text).tolist())
-        }
-    if any(chances[text] == 0 for text in counts):
-        return 0.0
-    expected = {text: chance * counts.total() for text, chance in chances.items() if chance}
-    rare = [text for text in expected if expected[text] < 5]
-    cells = [*([text] for text in itertools.filterfalse(rare.__contains__, expected)), *([rare] if rare else [])]
-    seen, due = ([sum(table[text] for text in cell) for cell in cells] for table in (counts, expected))
-    return scipy.stats.chisquare(seen, due, sum_check=False).pvalue
+def all_texts(length, **arguments):
+    return outcomes(lambda: written(length, **arguments)[0])
+
+
+def chances(length, probs_after):
+    return {
+        text: math.prod(probs_after(text[:place])[token].item() for place, token in enumerate(text))
+        for text in itertools.product(range(3), repeat=length)
+    }
+
+
+def distance(found, expected):
+    return sum(abs(found[text] - chance) for text, chance in expected.items()) / 2

@@ -9,8 +9,9 @@ from hf_specgen import EnsembleLogitsProcessor, EnsembleVerifier, load_drafter
 
 from ..support.networks import network_drafter
 from ..support.tiny import random_prompts, shared_model
-from .sampling import fit, next_probs, pair, sampled
-from .test_through_generate import speculate
+from .branches import outcomes
+from .sampling import all_texts, chances, distance, next_probs, pair, written
+from .test_through_generate import exact_drafter, speculate
 
 VERSION_1 = Path(__file__).parents[1] / "saving" / "version_1"
 
@@ -30,21 +31,27 @@ def authors_head(folder, weight, bias, draft_width=32):
 
 @pytest.mark.parametrize("budget", [2, 3])
 def test_a_token_with_drafts_follows_the_mixture(budget):
-    model, draft = pair()
-    drafter = load_drafter(model, draft, budget=budget, kernels=False)
-    counts = sampled(model, 3, 1500, assistant_model=drafter, verifier=EnsembleVerifier(0.3))
+    drafter = exact_drafter(budget)
+    found = all_texts(2, assistant_model=drafter, verifier=EnsembleVerifier(0.3))
+    target, draft = (next_probs(model, ()) for model in pair())
+    mixture = 0.3 * target + 0.7 * draft
+    assert distance(found, chances(2, lambda text: next_probs(pair()[0], text) if text else mixture)) < 1e-5
+    stats = drafter.stats  # of its three tokens, one had drafts
+    assert (stats.lossless, stats.total_variation) == (
+        False,
+        pytest.approx((mixture - target).abs().sum().item() / 6, 1e-4),
+    )
+    assert stats.divergence == pytest.approx((target * (target / mixture).log()).sum().item() / 3, 1e-4)
 
-    def probs_after(text, weight=0.3):
-        return torch.lerp(next_probs(draft, text, 1), next_probs(model, text, 1), weight if len(text) == 1 else 1)
 
-    assert fit(counts, probs_after) > 0.001 > fit(counts, lambda text: probs_after(text, 1))
-    firsts = [(text[:1], count / 1500) for text, count in counts.items()]
-    distance = sum(share * (probs_after(text, 0) - probs_after(text, 1)).abs().sum() / 2 for text, share in firsts)
-    kl = sum(share * torch.kl_div(probs_after(text).log(), probs_after(text, 1)).sum() for text, share in firsts)
-    stats = drafter.stats
-    assert (stats.total_variation, stats.divergence) == pytest.approx((0.7 * distance / 3, kl / 3), rel=1e-3)
-    assert budget > 2 or stats.accepted / 1500 == pytest.approx(1 - 0.3 * distance, abs=0.03)
-    assert not stats.lossless
+def test_a_draft_is_accepted_as_often_as_the_paper_says():
+    def accepted():
+        drafter.reset()
+        written(2, assistant_model=drafter, verifier=EnsembleVerifier(0.3))
+        return drafter.stats.accepted
+
+    drafter, (target, draft) = exact_drafter(2), (next_probs(model, ()) for model in pair())
+    assert outcomes(accepted)[1] == pytest.approx(1 - 0.3 * (target - draft).abs().sum().item() / 2, 1e-5)
 
 
 @pytest.mark.parametrize("sample", [False, True])

@@ -1,59 +1,76 @@
 """The lossless rules for drawn drafts, in whole calls."""
 
 import copy
+from collections import Counter
 
 import pytest
+import scipy.stats
 import torch
 import transformers
 
-from hf_specgen import EnsembleVerifier, load_drafter
+from hf_specgen import EnsembleVerifier, drawing, load_drafter
 from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter
 from ..support.oracle import assert_same_cache, blurred
 from ..support.tiny import random_prompts, shared_model
 from .mistakes import MISTAKES
-from .sampling import fit, next_probs, pair, sampled
+from .sampling import all_texts, chances, distance, next_probs, pair, written
 
 RULES = ["block", "traversal", "multi-draft", "multi-draft-greedy"]
-ROWS, LENGTH, TEMPERATURE = 1500, 4, 2.0
 
 
-def follows_the_target(verifier, **arguments):
-    model, draft = pair()
-    drafter = load_drafter(model, draft, budget=5, kernels=False)
-    counts = sampled(
-        model, LENGTH, ROWS, temperature=TEMPERATURE, assistant_model=drafter, verifier=verifier, **arguments
-    )
+def exact_drafter(budget):
+    return load_drafter(*pair(), budget=budget, kernels=False, remember=False)
+
+
+def bias(verifier, length, budget, top_k=3):
+    """Over every way in which the call can go."""
 
     def probs_after(text):
-        probs = next_probs(model, text, TEMPERATURE)
-        probs = probs * (probs >= probs.topk(arguments.get("top_k", 3)).values[-1])
+        probs = next_probs(pair()[0], text)
+        probs = probs * (probs >= probs.topk(top_k).values[-1])
         return probs / probs.sum()
 
-    return fit(counts, probs_after), drafter.stats
+    drafter = exact_drafter(budget)
+    found = all_texts(length, assistant_model=drafter, verifier=verifier, top_k=top_k)
+    assert drafter.stats.drafted > 0
+    return distance(found, chances(length, probs_after))
 
 
-@pytest.mark.parametrize(("rule", "arguments"), [*((rule, {}) for rule in RULES), ("traversal", {"top_k": 2})])
-def test_the_joint_distribution_is_the_targets(rule, arguments):
-    p_value, stats = follows_the_target(rule, **arguments)
-    assert p_value > 0.001
-    assert stats.lossless
-    assert stats.accepted > ROWS / 2
+@pytest.mark.parametrize(
+    ("rule", "length", "budget", "top_k"),
+    [
+        ("block", 3, 3, 3),
+        ("traversal", 3, 4, 2),
+        ("traversal", 2, 3, 3),
+        ("multi-draft", 3, 4, 2),
+        ("multi-draft", 2, 3, 3),
+        ("multi-draft-greedy", 3, 4, 3),
+    ],
+)
+def test_the_joint_distribution_is_the_targets(rule, length, budget, top_k):
+    assert bias(rule, length, budget, top_k) < 1e-5
 
 
 class Mistaken(RejectionVerifier):
     def choose(self, scored, nodes, cohort):
         (tree,), (node,) = scored.trees, nodes
         target = cohort.process(scored.logits_at(nodes))[0].softmax(dim=-1)
-        if node not in tree.draws:
-            return cohort.draw(target.log()[None])
-        return [MISTAKES[self.name][0](target, tree.draws[node].probs)]
+        return [MISTAKES[self.name][0](target, tree.draws[node].probs) if node in tree.draws else drawing.pick(target)]
 
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_known_mistakes_fail_that_test(name):
-    assert follows_the_target(Mistaken(name, "top", branches=False))[0] < 0.001
+    assert bias(Mistaken(name, "top"), 2, 2) > 1e-3
+
+
+def test_real_random_numbers_in_a_batch():
+    torch.manual_seed(0)
+    counts = Counter(written(3, rows=500, assistant_model=exact_drafter(5), verifier="traversal", temperature=3.0))
+    expected = chances(3, lambda text: (next_probs(pair()[0], text).log() / 3).softmax(dim=-1))
+    seen, due = zip(*((counts[text], 500 * chance) for text, chance in expected.items()), strict=True)
+    assert scipy.stats.chisquare(seen, due).pvalue > 0.001
 
 
 def speculate(model, drafter, verifier, lengths=(12,), **arguments):
