@@ -26,8 +26,8 @@ ROWS, SAMPLES = 32, 4  # answers in a batch, and to each problem when there is a
 STEPS = 400
 WRITING = 0.8  # the share of the steps during which new answers come in
 OFFSET_GAIN = 0.1  # the offset acts alone, and the slopes only as a mean
-# Penalties on the slopes. The states are wide, so a head could learn the luck of every reward by heart.
-SMALLNESS_WITH_REWARD, SMALLNESS = 2e-3, 1e-4
+# Penalties, which fade as answers come in. The states are wide: a head could learn each reward's luck by heart.
+SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 1.0, 0.03, 0.04
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,12 @@ class FitEnsembleHead(Recipe):
 
     def forward(self) -> Tensor:
         self._take_in(self.job.tokens * min(self.progress / WRITING, 1))
-        size = self.direction.square().mean()
-        if self._goal.reward is not None:
-            return reward_loss(self._scores(), self._seen, self._goal.acceptance) + SMALLNESS_WITH_REWARD * size
-        self._meet_limit()
-        return bounded_loss(self._scores(), self._seen) + SMALLNESS * size
+        size, answers = self.direction.square().mean(), len(self._seen["lengths"])
+        if self._goal.reward is None:
+            self._meet_limit()
+            return bounded_loss(self._scores(), self._seen) + SLOPE_PRIOR * size / answers
+        penalty = SLOPE_PRIOR_WITH_REWARD * size + OFFSET_PRIOR * self.offset.square()
+        return reward_loss(self._scores(), self._seen, self._goal.acceptance) + penalty / answers
 
     @torch.no_grad()
     def _meet_limit(self) -> None:
