@@ -14,7 +14,8 @@ from .target.stock import Call
 
 # These only reshape the scores that they are given, so they suit a drafter's too.
 _WARPERS = tuple(
-    getattr(transformers, f"{name}LogitsWarper") for name in "Epsilon Eta MinP Temperature TopK TopP Typical".split()
+    getattr(transformers, f"{name}LogitsWarper")
+    for name in "Epsilon Eta MinP Temperature TopH TopK TopP Typical".split()
 )
 # These keep no state and treat all rows alike, so they can be given one row at a time.
 _ROW_BY_ROW = _WARPERS + tuple(

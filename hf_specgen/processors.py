@@ -91,7 +91,8 @@ class EnsembleLogitsProcessor(LogitsProcessor):
     """DIVERSED's mixture (arXiv 2604.07622): `weight` × the target + (1 - `weight`) × a draft model. Lossy.
 
     `EnsembleVerifier` gets its speed from this mixture. As a processor it runs the draft model at every
-    step, which is slower than plain decoding. Tokens that earlier processors ruled out stay so.
+    step, which is slower than plain decoding. Tokens that earlier processors ruled out, with a score
+    below -10,000, stay so. A mere bias moves only the target's share.
 
     Args:
         draft_model: A decoder-only model with the target's tokenizer.

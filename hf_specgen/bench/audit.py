@@ -12,19 +12,21 @@ class Audit:
 
     def __init__(self, scheme: str) -> None:
         self._scheme = scheme
-        self._notes: list[tuple[Tensor, Tensor, int, bool]] = []
+        self._notes: list[tuple[Tensor, Tensor, int, float, bool]] = []
 
     def __call__(self, tree: Tree, node: int, target_probs: Tensor, token: int) -> None:
         if (draw := tree.draws.get(node)) is not None:
             support, children = draw.probs.nonzero()[:, 0], [tree.tokens[child] for child in tree.children(node)]
-            target = target_probs[support.to(target_probs.device)]
-            self._notes.append((target.cpu(), draw.probs[support].cpu(), len(children), token in children))
+            target = target_probs[support.to(target_probs.device)].cpu()
+            # Where the distribution ran out, the further children are certain.
+            added = sum(target_probs[child].item() for child in children if draw.probs[child] == 0)
+            self._notes.append((target, draw.probs[support].cpu(), len(children), added, token in children))
 
     def take(self) -> tuple[int, int, float]:
         """Since the last time: the positions with drafts, those where one was accepted, and the sum of their bounds."""
         notes, self._notes = self._notes, []
-        bounds = [self._bound(*note[:3]) for note in notes]
-        return len(notes), sum(note[3] for note in notes), sum(bounds)
+        bounds = [self._bound(*note[:3]) + note[3] for note in notes]
+        return len(notes), sum(note[4] for note in notes), sum(bounds)
 
     def _bound(self, target: Tensor, draft: Tensor, drafts: int) -> float:
         undraftable = (1 - target.sum(dim=0, keepdim=True)).clamp(min=0)

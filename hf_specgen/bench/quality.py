@@ -24,21 +24,23 @@ class Setting:
     totals: Totals = field(default_factory=Totals)
     seconds: float = 0.0
     mixed: int = 0  # tokens that were chosen where there were drafts
+    chances: float = 0.0  # the sum there of one draft's chance
     distance: float = 0.0  # the sum there of the total variation between target and drafter
 
     def __call__(self, mixing: Mixing) -> None:
         self.mixed += 1
+        self.chances += mixing.chance
         self.distance += total_variation(mixing.target_probs, mixing.draft_probs).item()
 
     @property
     def mean_weight(self) -> float:
-        """The fixed weight that would have accepted as many drafts on the same text."""
+        """When sampling, the fixed weight that would have accepted as many drafts on the same text."""
         return min(max(1 - self.totals.summed_variation / self.distance, 0.0), 1.0) if self.distance else 1.0
 
     @property
     def acceptance(self) -> float:
         """The mean chance of one draft."""
-        return 1 - self.mean_weight * self.distance / self.mixed if self.mixed else 0.0
+        return self.chances / self.mixed if self.mixed else 0.0
 
 
 def settings_for(weights: Sequence[float], head: EnsembleVerifier | None) -> list[Setting]:

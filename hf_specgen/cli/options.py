@@ -75,8 +75,13 @@ def verifier(text: str) -> Verifier:
     try:
         weight = float(text)
     except ValueError:
-        is_name = text.lower() in NAMES or not ("/" in text or os.path.exists(text))
-        return resolve_verifier(text.lower()) if is_name else EnsembleVerifier.from_pretrained(text)
+        if text.lower() in NAMES:
+            return resolve_verifier(text.lower())
+        if "/" in text or os.path.exists(text):
+            return EnsembleVerifier.from_pretrained(text)
+        raise ValueError(
+            f"Unknown verifier {text!r}: use one of {', '.join(NAMES)}, a weight from 0 to 1, or a head's folder."
+        ) from None
     return EnsembleVerifier(weight)
 
 

@@ -11,9 +11,11 @@ HEAD, CONFIG = "ensemble_head.bin", "ensemble_config.json"
 def read_ensemble_head(checkpoint: Checkpoint) -> EnsembleHead | None:
     if (weights := checkpoint.find(HEAD)) is None:
         return None
-    if (path := checkpoint.find(CONFIG)) is None:
-        raise FileNotFoundError(f"{checkpoint.name!r} has no {CONFIG} beside its {HEAD}: download both.")
-    settings = parsed_config(path.read_bytes())
-    widths = (checkpoint.setting(settings, f"{side}_hidden_size", int) for side in ("draft", "target"))
     tensors = tensors_in(load_file(weights), checkpoint.name)
+    if (path := checkpoint.find(CONFIG)) is not None:
+        settings = parsed_config(path.read_bytes())
+        widths = [checkpoint.setting(settings, f"{side}_hidden_size", int) for side in ("draft", "target")]
+    else:  # as for the authors' own sample
+        rows = tensors.get("summary.weight")
+        widths = [0, rows.shape[-1] if rows is not None and rows.ndim else 1]
     return assemble(EnsembleHead, EnsembleHeadConfig(*widths), tensors, checkpoint.name)

@@ -8,8 +8,18 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class EnsembleHeadConfig:
-    draft_width: int
+    draft_width: int  # 0 if only the sum of both is known
     target_width: int
+
+    def fits(self, draft_width: int | None, target_width: int | None) -> bool:
+        if not self.draft_width and draft_width and target_width:
+            return draft_width + target_width == self.target_width
+        return (draft_width, target_width) == (self.draft_width, self.target_width)
+
+    def __str__(self) -> str:
+        if not self.draft_width:
+            return f"a drafter and a model whose widths add up to {self.target_width}"
+        return f"a drafter of width {self.draft_width} and a model of width {self.target_width}"
 
 
 class EnsembleHead(nn.Module):

@@ -8,6 +8,7 @@ from .rollouts import divergence_at
 from .shards import Shard
 
 LARGEST_RATIO = 4.0
+SCORES = (-6.0, 24.0)  # the range of their mean: at a weight of 0 the divergence would be infinite
 
 
 def overlap(weights: Tensor, seen: Shard) -> Tensor:
@@ -31,7 +32,7 @@ def mean_divergence(scores: Tensor, seen: Shard) -> Tensor:
 
 def shift_within(limit: float, scores: Tensor, seen: Shard) -> float:
     """The least that can be added to all scores while the divergence stays within the limit."""
-    low, high = -16.0, 16.0
+    low, high = (end - scores.mean().item() for end in SCORES)
     for _ in range(20):
         middle = (low + high) / 2
         low, high = (middle, high) if mean_divergence(scores + middle, seen) > limit else (low, middle)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 SCHEMES = ("without-replacement", "independent", "greedy")
 STEP = 0.25  # of the integral, in the logarithm of time
+CERTAIN = 1e7
 
 
 def optimal_acceptance(target_probs: Any, draft_probs: Any, drafts: int, scheme: str = "without-replacement") -> float:
@@ -31,6 +32,10 @@ def optimal_acceptance(target_probs: Any, draft_probs: Any, drafts: int, scheme:
         top = draft.topk(drafts - 1).indices
         rest = draft.index_fill(0, top, 0)
         return (target[top].sum() + torch.minimum(target, rest / rest.sum()).sum()).item()
+    if scheme == "without-replacement":
+        # Far likelier tokens than the rest are drawn anyway, and capping them keeps the integral's range short.
+        draft = draft.clamp(max=CERTAIN * draft.topk(len(draft) - drafts + 1, largest=False).values.sum().item())
+        draft = draft / draft.sum()
     # The transport problem's dual is the least of p(H) - P(all drafts lie in H), and the best H is a prefix here.
     order = (target / draft).argsort()
     target, draft = target[order], draft[order]

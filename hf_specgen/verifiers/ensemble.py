@@ -16,7 +16,7 @@ from ..formats.diversed import HEAD, read_ensemble_head
 from ..models.ensemble_head import EnsembleHead
 from ..pretrained import check_hub_options, file_finder
 from ..processors import BANNED, EnsembleLogitsProcessor, checked_weight
-from ..saving import TargetIdentity, check_made_for, read_saved
+from ..saving import Contents, TargetIdentity, check_made_for, push_drafter, read_saved, save_drafter
 from ..saving.networks import saved_network
 from ..stats import Totals
 from ..target import Target, layer_count
@@ -25,6 +25,9 @@ from ..tree import Draw
 from .base import Scored, Verifier
 from .rejection import reject_in_turn
 
+Saved = tuple[Contents, TargetIdentity]
+NEGLIGIBLE = 1e-30  # a smaller probability can round to 0 once it is weighted
+
 
 class Mixing(NamedTuple):
     """One token that was chosen from a mixture."""
@@ -32,6 +35,7 @@ class Mixing(NamedTuple):
     row: int
     token: int
     weight: float
+    chance: float  # that a lone draft would be accepted
     target_probs: Tensor
     draft_probs: Tensor
     target_state: Tensor | None
@@ -53,7 +57,8 @@ class EnsembleVerifier(Verifier):
     def __init__(self, weight: float = 0.5) -> None:
         self.weight: float | None = checked_weight(weight)
         self._head: EnsembleHead | None = None
-        self._source, self._made_for = "", None
+        self._source = ""
+        self._saved: Saved | None = None
         self._watcher: Callable[[Mixing], None] | None = None
 
     @classmethod
@@ -72,13 +77,35 @@ class EnsembleVerifier(Verifier):
                 f"No ensemble head was found at {name!r}: give the folder or Hub id that holds the result of "
                 f"`hf-specgen train diversed`, or the authors' {HEAD}."
             )
-        return cls._with_head(head, name, saved[1] if saved else None)
+        return cls._with_head(head, name, saved)
 
     @classmethod
-    def _with_head(cls, head: EnsembleHead, name: str, made_for: TargetIdentity | None = None) -> "EnsembleVerifier":
+    def _with_head(cls, head: EnsembleHead, name: str, saved: Saved | None = None) -> "EnsembleVerifier":
         verifier: Any = cls()
-        verifier.weight, verifier._head, verifier._source, verifier._made_for = None, head.float(), name, made_for
+        verifier.weight, verifier._head, verifier._source, verifier._saved = None, head.float(), name, saved
         return verifier
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Save a head from `hf-specgen train diversed` in another folder."""
+        save_drafter(*self._savable(), save_directory, overwrite)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        commit_message: str = "Upload ensemble head",
+        overwrite: bool = False,
+    ) -> str:
+        """Upload the files of `save_pretrained` in one commit, and return its address."""
+        return push_drafter(*self._savable(), repo_id, private, token, revision, commit_message, overwrite)
+
+    def _savable(self) -> Saved:
+        if self._saved is None:
+            raise ValueError(f"{self!r} has no head from `hf-specgen train diversed`, and only those can be saved.")
+        return self._saved
 
     def _watched_by(self, watcher: Callable[[Mixing], None] | None) -> "EnsembleVerifier":
         own = copy.copy(self)
@@ -92,18 +119,20 @@ class EnsembleVerifier(Verifier):
     def check(self, model: Any, draft_width: int | None) -> None:
         if self._head is None:
             return
-        if self._made_for is not None:
-            check_made_for(self._made_for, model, self._source, "diversed")
+        if self._saved is not None:
+            check_made_for(self._saved[1], model, self._source, "diversed")
         config, width = self._head.config, getattr(model.get_output_embeddings(), "in_features", None)
-        if (config.draft_width, config.target_width) != (draft_width, width):
+        if not config.fits(draft_width, width):
             raise ValueError(
-                f"The head in {self._source!r} reads a drafter of width {config.draft_width} and a model of width "
-                f"{config.target_width}, not {draft_width} and {width}: use the pair that it was trained for."
+                f"The head in {self._source!r} reads {config}, not {draft_width} and {width}: "
+                "use the pair that it was trained for."
             )
         if model.config.is_encoder_decoder or not Target(model).can_tap([layer_count(model)]):
             raise ValueError(f"A head cannot read this {type(model).__name__}'s last states: use a fixed `weight`.")
 
     def for_call(self, call: Call, stats: Totals) -> Verifier:
+        if call.config.watermarking_config is not None and not self.lossless:
+            raise ValueError("The drafter's share of a mixture would carry no watermark: use a lossless verifier.")
         own, scheme = copy.copy(self), _scheme(call)
         own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
         name = f"ensemble {self.weight or self._source} {scheme}"
@@ -116,7 +145,7 @@ class EnsembleVerifier(Verifier):
         unwarped, scores = cohort.process_in_two(logits)
         for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
             target_probs = scores[member].softmax(dim=-1)
-            if (draw := tree.draws.get(node)) is None:
+            if (draw := tree.draws.get(node)) is None or cohort.pads(member):
                 tokens.append(int(scores[member].argmax()) if is_greedy else drawing.pick(target_probs))
                 continue
             state = None if scored.states is None else scored.states[member, node]
@@ -127,8 +156,9 @@ class EnsembleVerifier(Verifier):
             self._stats.summed_variation += total_variation(target_probs, mixture).item()
             self._stats.summed_divergence += divergence(target_probs, mixture).item()
             if self._watcher is not None:
-                row = cohort.rows[member]
-                self._watcher(Mixing(row, tokens[-1], weight, target_probs, draft_probs, state, draw.state))
+                row, token = cohort.rows[member], tokens[-1]
+                chance = token == draw.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
+                self._watcher(Mixing(row, token, weight, float(chance), target_probs, draft_probs, state, draw.state))
         return tokens
 
     def _weight_at(self, draw: Draw, target_state: Tensor | None) -> float:
@@ -140,7 +170,7 @@ class EnsembleVerifier(Verifier):
 
     def _processed(self, draw: Draw, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
         """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""
-        change = (unwarped - logits.to(unwarped)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+        change = (unwarped - logits.to(unwarped)).where(unwarped >= BANNED, -torch.inf)
         if not change.any():
             return draw.probs.to(target_probs)
         moved = draw.logits.to(change) + change
@@ -163,6 +193,6 @@ def total_variation(target_probs: Tensor, mixture: Tensor) -> Tensor:
 
 def divergence(target_probs: Tensor, mixture: Tensor) -> Tensor:
     """KL(target ‖ mixture). The other way round it would be infinite under top-k."""
-    support = target_probs.nonzero()[:, 0]
+    support = (target_probs > NEGLIGIBLE).nonzero()[:, 0]
     target_probs = target_probs[support]
     return (target_probs * (target_probs.log() - mixture[..., support].log())).sum(dim=-1).clamp(min=0)

@@ -128,6 +128,32 @@ def test_a_constant_head_is_a_fixed_weight(llama, tmp_path):
     assert learned.speculation.accepted > 5
 
 
+def test_the_authors_head_loads_without_its_config(llama, other, tmp_path):
+    described = authors_head(tmp_path, torch.randn(2, 96, generator=torch.Generator().manual_seed(0)) / 8, [0.5, 0.0])
+    (tmp_path / "ensemble_config.json").unlink()
+    bare, drafter = EnsembleVerifier.from_pretrained(tmp_path), load_drafter(llama, other, budget=4, remember=False)
+    assert torch.equal(*(speculate(llama, drafter, one).sequences for one in (described, bare)))
+    with pytest.raises(ValueError, match="add up to 96"):
+        speculate(llama, network_drafter("dflash", llama, budget=4), bare)
+
+
+def test_a_head_is_saved_as_it_was_read(tmp_path):
+    EnsembleVerifier.from_pretrained(VERSION_1 / "diversed").save_pretrained(tmp_path)
+    first, second = (EnsembleVerifier.from_pretrained(one)._head for one in (VERSION_1 / "diversed", tmp_path))
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
+
+
+def test_every_warper_applies_to_each_model_alone(llama, other):
+    drafter = load_drafter(llama, other, budget=5, shape="chain")
+    stats = speculate(llama, drafter, EnsembleVerifier(0), temperature=0.3, top_h=0.9).speculation
+    assert stats.accepted == stats.drafted > 0
+
+
+def test_tiny_probabilities_leave_the_divergence_finite(llama, other):
+    output = speculate(llama, load_drafter(llama, other, budget=5), EnsembleVerifier(0.3), temperature=0.02)
+    assert 0 < output.speculation.divergence < 1.21  # -log(0.3)
+
+
 def test_format_version_1_still_gives_the_same_weights():
     head = EnsembleVerifier.from_pretrained(VERSION_1 / "diversed")._head
     assert head(torch.ones(16), torch.arange(16.0)).item() == pytest.approx(
@@ -138,10 +164,13 @@ def test_format_version_1_still_gives_the_same_weights():
 def test_refusals(llama, other, tmp_path):
     head, drafter = authors_head(tmp_path, torch.ones(2, 96), [0.0, 0.0]), network_drafter("dflash", llama, budget=4)
     small = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "model")
+    watermark = transformers.WatermarkingConfig()
     for words, call in {
         "looked up": lambda: speculate(llama, load_drafter(llama, budget=4), EnsembleVerifier(0.5), do_sample=False),
         "not drawn": lambda: speculate(llama, load_drafter(llama, budget=4), None, assistant_ensemble_weight=0.5),
         "a verifier too": lambda: speculate(llama, drafter, "block", assistant_ensemble_weight=0.5),
+        "no watermark": lambda: speculate(llama, drafter, EnsembleVerifier(0.5), watermarking_config=watermark),
+        "only those can be saved": lambda: head.save_pretrained(tmp_path / "copy"),
         "from 0 to 1": lambda: EnsembleVerifier(float("nan")),
         "width 32": lambda: speculate(llama, drafter, head),
         "was made for": lambda: speculate(llama, drafter, EnsembleVerifier.from_pretrained(VERSION_1 / "diversed")),

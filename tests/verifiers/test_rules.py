@@ -173,6 +173,11 @@ def test_the_bound(drafts, scheme, rates):
     assert [optimal_acceptance(target, Q, drafts, scheme) for target in (A, B, C)] == pytest.approx(rates)
 
 
+@pytest.mark.parametrize("tail", [1e-6, 1e-14, 1e-30])
+def test_the_bound_for_a_peaked_draft(tail):
+    assert optimal_acceptance([0.2, 0.1, 0.7], [1, tail, tail], 2) == pytest.approx(0.8, abs=1e-5)
+
+
 @given(st.lists(st.tuples(st.floats(-14, 0), st.floats(-14, 0)), min_size=5, max_size=5), st.integers(1, 4))
 def test_the_bound_is_the_least_cut_among_all_sets(logits, drafts):
     target, draft = torch.tensor(logits, dtype=torch.float64).softmax(dim=0).T.tolist()
