@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.assembly import assemble
-from ..models.ensemble_head import EnsembleHead, EnsembleHeadConfig
+from ..models.ensemble_head import SIGNS, EnsembleHead, EnsembleHeadConfig
 from ..saving import Contents, TargetIdentity, save_drafter
 from ..saving.networks import with_network
 from ..stats import Totals
@@ -25,9 +25,9 @@ from .shards import Shard, shards
 ROWS, SAMPLES = 32, 4  # answers in a batch, and to each problem when there is a reward
 STEPS = 400
 WRITING = 0.8  # the share of the steps during which new answers come in
-OFFSET_GAIN = 0.1  # the offset acts alone, and the slopes only as a mean
+GAIN = 0.1  # of the offset and the signs, which act alone; the states' slopes act only as a mean
 # Penalties, which fade as answers come in. The states are wide: a head could learn each reward's luck by heart.
-SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 1.0, 0.03, 0.04
+SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 2.0, 0.03, 0.01
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class FitEnsembleHead(Recipe):
         super().__init__(job, corpus)
         self._drafter, self._goal, self._answers = drafter, goal, answers
         self._tokenizer = copy.deepcopy(job.tokenizer)  # padding may change it
-        self._config = EnsembleHeadConfig(drafter.state_width, job.model.get_output_embeddings().in_features)
-        width = self._config.draft_width + self._config.target_width
+        widths = (drafter.state_width, job.model.get_output_embeddings().in_features)
+        self._config, width = EnsembleHeadConfig(*widths, reads_signs=True), sum(widths) + SIGNS
         self.direction = nn.Parameter(torch.zeros(width, device=job.model.device))
         self.offset = nn.Parameter(torch.zeros((), device=job.model.device))  # so the weight starts at a half
         self._centre, self._scale = torch.zeros_like(self.direction), torch.ones_like(self.direction)
@@ -63,6 +63,7 @@ class FitEnsembleHead(Recipe):
         if len(features) < 2:
             raise ValueError("The answers end before anything is drafted: use prompts that get longer answers.")
         self._centre, self._scale = features.mean(dim=0), (features.std(dim=0) + 1e-3) * width
+        self._scale[-SIGNS:] /= width * GAIN
 
     def _take_in(self, tokens: float) -> None:
         count = len(self._written)
@@ -86,24 +87,25 @@ class FitEnsembleHead(Recipe):
 
     def _scores(self) -> Tensor:
         slopes = self.direction / self._scale
-        return self._seen["features"] @ slopes - self._centre @ slopes + OFFSET_GAIN * self.offset
+        return self._seen["features"] @ slopes - self._centre @ slopes + GAIN * self.offset
 
     def forward(self) -> Tensor:
         self._take_in(self.job.tokens * min(self.progress / WRITING, 1))
-        size, answers = self.direction.square().mean(), len(self._seen["lengths"])
+        size, answers = self.direction[:-SIGNS].square().mean(), len(self._seen["lengths"])
         if self._goal.reward is None:
             self._meet_limit()
             return bounded_loss(self._scores(), self._seen) + SLOPE_PRIOR * size / answers
-        penalty = SLOPE_PRIOR_WITH_REWARD * size + OFFSET_PRIOR * self.offset.square()
+        offsets = self.offset.square() + self.direction[-SIGNS:].square().sum()
+        penalty = SLOPE_PRIOR_WITH_REWARD * size + OFFSET_PRIOR * offsets
         return reward_loss(self._scores(), self._seen, self._goal.acceptance) + penalty / answers
 
     @torch.no_grad()
     def _meet_limit(self) -> None:
-        self.offset += shift_within(self._goal.divergence, self._scores(), self._seen) / OFFSET_GAIN
+        self.offset += shift_within(self._goal.divergence, self._scores(), self._seen) / GAIN
 
     def _head(self) -> EnsembleHead:
         slopes = self.direction.detach() / self._scale
-        bias = OFFSET_GAIN * self.offset.detach() - self._centre @ slopes
+        bias = GAIN * self.offset.detach() - self._centre @ slopes
         weights = {"summary.weight": slopes, "summary.bias": bias}
         rows = {name: torch.stack([torch.zeros_like(one), one]) for name, one in weights.items()}
         return assemble(EnsembleHead, self._config, rows, "the head")

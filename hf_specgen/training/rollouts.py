@@ -1,7 +1,6 @@
 """Answers written under the mixture, with all that a head's gradient needs from each token."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,12 +24,12 @@ class Recorder:
 
     def __call__(self, mixing: Mixing) -> None:
         target, draft, token = mixing.target_probs, mixing.draft_probs, mixing.token
-        states: Any = (mixing.draft_state, mixing.target_state)
+        assert mixing.features is not None
         support = target.nonzero()[:, 0]
         mixtures = EnsembleLogitsProcessor.mix(target[support], draft[support], KNOTS[:, None].to(target))
         single = [target[token], draft[token], target.new_tensor(mixing.weight), total_variation(target, draft)]
         self._rows.append(mixing.row)
-        self._features.append(torch.cat([one.cpu().bfloat16() for one in states])[None])
+        self._features.append(mixing.features.cpu().bfloat16()[None])
         self._numbers.append(torch.cat([torch.stack(single), divergence(target[support], mixtures)]).cpu()[None])
 
     def shard(self, attempts: Sequence[Attempt], samples: int) -> Shard:

@@ -13,7 +13,7 @@ from ..cohorts import Cohort, final_warpers, warpers_among
 from ..drawing import Drawing, Scheme
 from ..formats import Checkpoint
 from ..formats.diversed import HEAD, read_ensemble_head
-from ..models.ensemble_head import EnsembleHead
+from ..models.ensemble_head import EnsembleHead, head_features
 from ..pretrained import check_hub_options, file_finder
 from ..processors import BANNED, EnsembleLogitsProcessor, checked_weight
 from ..saving import Contents, TargetIdentity, check_made_for, push_drafter, read_saved, save_drafter
@@ -38,8 +38,7 @@ class Mixing(NamedTuple):
     chance: float  # that a lone draft would be accepted
     target_probs: Tensor
     draft_probs: Tensor
-    target_state: Tensor | None
-    draft_state: Tensor | None
+    features: Tensor | None  # what the head read
 
 
 class EnsembleVerifier(Verifier):
@@ -148,9 +147,9 @@ class EnsembleVerifier(Verifier):
             if (draw := tree.draws.get(node)) is None or cohort.pads(member):
                 tokens.append(int(scores[member].argmax()) if is_greedy else drawing.pick(target_probs))
                 continue
-            state = None if scored.states is None else scored.states[member, node]
-            weight = self._weight_at(draw, state)
             draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
+            state = None if scored.states is None else scored.states[member, node]
+            weight, features = self._weight_at(draw, state, draft_probs, target_probs)
             mixture = EnsembleLogitsProcessor.mix(target_probs, draft_probs, weight)
             tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture))
             self._stats.summed_variation += total_variation(target_probs, mixture).item()
@@ -158,15 +157,18 @@ class EnsembleVerifier(Verifier):
             if self._watcher is not None:
                 row, token = cohort.rows[member], tokens[-1]
                 chance = token == draw.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
-                self._watcher(Mixing(row, token, weight, float(chance), target_probs, draft_probs, state, draw.state))
+                self._watcher(Mixing(row, token, weight, float(chance), target_probs, draft_probs, features))
         return tokens
 
-    def _weight_at(self, draw: Draw, target_state: Tensor | None) -> float:
+    def _weight_at(
+        self, draw: Draw, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
+    ) -> tuple[float, Tensor | None]:
         if self.weight is not None:
-            return self.weight
+            return self.weight, None
         if self._head is None or draw.state is None or target_state is None:
             raise ValueError("The draft model does not return the states that the head reads: use a fixed `weight`.")
-        return self._head(draw.state, target_state).nan_to_num(1.0).item()
+        features = head_features(draw.state, target_state, draft_probs, target_probs)
+        return self._head(features).nan_to_num(1.0).item(), features
 
     def _processed(self, draw: Draw, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
         """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""

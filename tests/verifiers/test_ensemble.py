@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import transformers
 
 from hf_specgen import EnsembleLogitsProcessor, EnsembleVerifier, load_drafter
+from hf_specgen.models.ensemble_head import head_features
 
 from ..support.networks import network_drafter
 from ..support.tiny import random_prompts, shared_model
@@ -120,6 +122,12 @@ def test_a_head_reads_the_states_that_predict_the_token(llama, other, tmp_path):
         assert len(expected) > 5
 
 
+def test_the_signs_follow_the_states():
+    draft, target = torch.tensor([[0.5, 0.25, 0.25], [0.125, 0.125, 0.75]])
+    found = head_features(torch.zeros(1), torch.ones(1), draft, target)
+    assert found.tolist() == pytest.approx([0, 1, 0.75, 0.7356, 0.75 * math.log(4) + 0.25 * math.log(2)], abs=1e-4)
+
+
 def test_a_constant_head_is_a_fixed_weight(llama, tmp_path):
     head = authors_head(tmp_path, torch.ones(2, 128), [1.0, 1.0], draft_width=64)
     drafter = network_drafter("dels", llama, budget=8, remember=False)
@@ -156,7 +164,7 @@ def test_tiny_probabilities_leave_the_divergence_finite(llama, other):
 
 def test_format_version_1_still_gives_the_same_weights():
     head = EnsembleVerifier.from_pretrained(VERSION_1 / "diversed")._head
-    assert head(torch.ones(16), torch.arange(16.0)).item() == pytest.approx(
+    assert head(torch.cat([torch.ones(16), torch.arange(16.0), torch.ones(3)])).item() == pytest.approx(
         torch.tensor(16 / 4 - 120 / 32 + 1).sigmoid()
     )
 
