@@ -39,8 +39,7 @@ def _ensemble_card(contents: Contents, target: str, source: str, old: str | None
         "mixture of model and drafter. **It is lossy: it changes the text.** Measure it on any task but its own."
     )
     drafter = json.dumps((contents.training or {}).get("draft_model", "DRAFTER"))
-    verifier = f", verifier=hf_specgen.EnsembleVerifier.from_pretrained({json.dumps(source)})"
-    return _card(about, target, _usage(target or "MODEL", drafter, verifier), contents.training, old, "hf_specgen")
+    return _card(about, target, _usage(target or "MODEL", drafter, source), contents.training, old, "hf_specgen")
 
 
 def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> str:
@@ -52,13 +51,14 @@ def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> st
     return _card(about, target, _usage("FOLDER_OR_HUB_ID", '"echo"'), training, old, "transformers")
 
 
-def _usage(model: str, arguments: str, more: str = "") -> str:
+def _usage(model: str, arguments: str, head: str | None = None) -> str:
+    verifier = f"head = hf_specgen.EnsembleVerifier.from_pretrained({json.dumps(head)})\n" if head else ""
     return (
         "import hf_specgen\nfrom transformers import pipeline\n\n"
         f'generator = pipeline("text-generation", {json.dumps(model)})\n'
-        f"drafter = hf_specgen.load_drafter(generator.model, {arguments})\n"
+        f"drafter = hf_specgen.load_drafter(generator.model, {arguments})\n{verifier}"
         'print(generator([{"role": "user", "content": "Why is the sea salty?"}], '
-        f"assistant_model=drafter{more}))"
+        f"assistant_model=drafter{', verifier=head' if head else ''}))"
     )
 
 

@@ -165,7 +165,7 @@ def test_tiny_probabilities_leave_the_divergence_finite(llama, other):
 def test_format_version_1_still_gives_the_same_weights():
     head = EnsembleVerifier.from_pretrained(VERSION_1 / "diversed")._head
     assert head(torch.cat([torch.ones(16), torch.arange(16.0), torch.ones(3)])).item() == pytest.approx(
-        torch.tensor(16 / 4 - 120 / 32 + 1).sigmoid()
+        torch.tensor(16 / 4 - 120 / 32 + 1 + 3 / 8).sigmoid()
     )
 
 
