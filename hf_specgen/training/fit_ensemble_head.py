@@ -27,7 +27,7 @@ STEPS = 400
 WRITING = 0.8  # the share of the steps during which new answers come in
 GAIN = 0.1  # of the offset and the signs, which act alone; the states' slopes act only as a mean
 # Penalties, which fade as answers come in. The states are wide: a head could learn each reward's luck by heart.
-SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 2.0, 0.03, 0.01
+SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 2.0, 0.03, 0.03
 
 
 @dataclass(frozen=True)
