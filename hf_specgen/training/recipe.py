@@ -14,6 +14,7 @@ from ..drafters.retrieval.memory import TRUST
 from ..saving import Contents, save_drafter
 from .corpus import Corpus, Text
 from .job import Job
+from .precision import quick_products
 from .shards import Shard, shards
 
 Figures = dict[str, float]
@@ -53,7 +54,7 @@ def read_texts(job: Job, name: str, texts: Sequence[Text], read: Callable[[Text]
     """The frozen model's view of as many texts as time allows, joined along the first axis."""
 
     def make(index: int) -> Shard:
-        with torch.no_grad():
+        with torch.no_grad(), quick_products():
             return joined([read(text) for text in texts[index * READ_TOGETHER : (index + 1) * READ_TOGETHER]])
 
     count, found = -(-len(texts) // READ_TOGETHER), []

@@ -9,6 +9,7 @@ import torch
 
 from ..files import write_atomically
 from .job import Job
+from .precision import quick_products
 from .recipe import Recipe
 
 TRAINING_TIME = 0.88
@@ -45,7 +46,7 @@ def fit(job: Job, recipe: Recipe) -> None:
             recipe.progress = middle = progress + 0.5 / steps
             for group in optimizer.param_groups:
                 group["lr"] = recipe.learning_rate * max(min(middle / WARM_UP, (1 - middle) / (1 - WARM_UP)), 0.0)
-            with job.seeded(1, step, accelerator.process_index), torch.enable_grad():
+            with job.seeded(1, step, accelerator.process_index), torch.enable_grad(), quick_products():
                 loss = shared()
                 accelerator.backward(loss)
             if not math.isfinite(accelerator.clip_grad_norm_(trained.values(), 1.0)):
