@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .tree import Allowance, Tree
+from .tree import MAX_NODES, Allowance, Tree
 
-AUTOMATIC_NODES = 64
+USUAL_NODES = 64  # the most that are chosen, unless larger passes were worth timing
 NOISE = 0.25  # the logarithm of how far one timing may stray on a busy machine
 Cohorts = Sequence[Sequence[Tree]]  # the trees of rows that advance together
 
@@ -49,7 +49,7 @@ class Correction:
     slipped in now and then, and two in a row that come out much cheaper than expected are believed.
     """
 
-    factors: NDArray[np.float64] = field(default_factory=lambda: np.zeros(AUTOMATIC_NODES))  # logarithms, by width
+    factors: NDArray[np.float64] = field(default_factory=lambda: np.zeros(MAX_NODES))  # logarithms, by width
     since_plain: int = 0
     interval: int = 4
     last_width: int = 2
@@ -70,7 +70,7 @@ class Correction:
             return False
         agreed = max(surprise, self.last_surprise)
         if redrawn := agreed < -NOISE:  # the missing cost is spread evenly over the nodes
-            self.factors += np.log1p(math.expm1(-agreed) * np.arange(AUTOMATIC_NODES) / (self.last_width - 1))
+            self.factors += np.log1p(math.expm1(-agreed) * np.arange(MAX_NODES) / (self.last_width - 1))
         if self.wants_plain_pass or surprise < -NOISE:
             self.interval = 2 if surprise < -NOISE else min(4 * self.interval, 64)
         self.since_plain, self.last_surprise = 0, 0.0 if redrawn else surprise
@@ -119,7 +119,7 @@ class MeasuredBudget(Budget):
     MOST_DEBT = 8.0
 
     def __init__(self, cost: PassCost, experience: Experience) -> None:
-        super().__init__(AUTOMATIC_NODES)
+        super().__init__(max(USUAL_NODES, cost.sizes[-1]))
         self._cost, self._learned = cost, experience
         self._slowness: float | None = None  # log of actual over expected time: the machine's mood
         self._costs = np.ones(self.nodes)
@@ -132,7 +132,7 @@ class MeasuredBudget(Budget):
             learned.corrections[rows] = Correction()
         if self._correction is not learned.corrections[rows]:
             self._correction, self._slowness = learned.corrections[rows], None
-        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction.factors)
+        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction.factors[: self.nodes])
         self._costs = np.minimum.accumulate(costs[::-1])[::-1]  # fewer nodes never cost more
         nodes = min(nodes, self.nodes)
         # Catching up is an investment: a drafter that pays may borrow for it, and then goes on.

@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from .data import Example
-from .target import position_limit
+from .target import input_device, position_limit
 
 
 def encode(tokenizer: Any, turns: Sequence[str], raw: bool = False) -> list[int]:
@@ -41,7 +41,7 @@ def generate_arguments(
         max_new_tokens = min(max_new_tokens, limit - longest)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(model.device)
+    batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(input_device(model))
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     return {
         **batch,

@@ -1,6 +1,7 @@
 """Emitting tokens: the user's processors, stopping criteria and streamer, called as plain decoding does."""
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from .machine import send
 from .target.stock import Call
 
 # These only reshape the scores that they are given, so they suit a drafter's too.
@@ -35,7 +37,9 @@ class Cohort:
 
     def __init__(self, call: Call, rows: Sequence[int]) -> None:
         self.rows = list(rows)
-        self.ids = call.input_ids[self.rows]
+        self._ids = call.input_ids[self.rows]
+        self._unsent: list[list[int]] = []  # steps that nothing on the device has needed yet
+        self.length = self._ids.shape[1]
         self.running = [True] * len(self.rows)
         self.written = [0] * len(self.rows)  # new tokens of each row, without padding
         self.scores: tuple[Tensor, ...] | None = () if call.returns("scores") else None
@@ -44,6 +48,16 @@ class Cohort:
         self._processors = call.processors
         if len(self.rows) < len(call.input_ids):
             self._processors = transformers.LogitsProcessorList(_for_rows(one, self.rows) for one in call.processors)
+        # Whether each token is simply the one with the highest logit, and no one is owed the scores.
+        self.takes_best = not (call.config.do_sample or call.processors) and self.scores is self.logits is None
+        self._simple_stops = _simple_stops(call.criteria)
+
+    @property
+    def ids(self) -> Tensor:
+        if self._unsent:
+            steps, self._unsent = send(self._unsent, self._ids.device), []
+            self._ids = torch.cat([self._ids, steps.T], dim=-1)
+        return self._ids
 
     @property
     def finished(self) -> bool:
@@ -77,7 +91,7 @@ class Cohort:
         return unwarped, self._recorded(warp(self.ids, unwarped), logits)
 
     def _own(self, logits: Tensor) -> Tensor:
-        return logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
+        return logits.to(copy=True, dtype=torch.float32, device=self._ids.device)
 
     def _recorded(self, scores: Tensor, logits: Tensor) -> Tensor:
         if self.scores is not None:
@@ -95,13 +109,29 @@ class Cohort:
         """Finish the step. Returns the tokens as appended: rows that have ended get padding."""
         appended: list[Any] = [self._padding if self.pads(member) else token for member, token in enumerate(tokens)]
         self.written = [count + (not self.pads(member)) for member, count in enumerate(self.written)]
-        column = torch.tensor(appended, device=self.ids.device)
-        self.ids = torch.cat([self.ids, column[:, None]], dim=-1)
-        stops = self._call.criteria(self.ids, self.scores).tolist()
+        self._unsent.append(appended)
+        self.length += 1
+        if self._simple_stops is not None and self.length < self._simple_stops[1]:
+            stops = [token in self._simple_stops[0] for token in appended]
+        else:
+            stops = self._call.criteria(self.ids, self.scores).tolist()
         self.running = [running and not stop for running, stop in zip(self.running, stops, strict=True)]
         if self._call.streamer is not None:
-            self._call.streamer.put(column.cpu())
+            self._call.streamer.put(torch.tensor(appended, device="cpu"))
         return appended
+
+
+def _simple_stops(criteria: Sequence[Any]) -> tuple[set[int], int] | None:
+    """The end tokens, and a length below which nothing else matters: then no step need ask the device."""
+    ends, lengths = set(), [sys.maxsize]
+    for criterion in criteria:
+        if type(criterion) is transformers.EosTokenCriteria:
+            ends.update(criterion.eos_token_id.flatten().tolist())
+        elif type(criterion) is transformers.MaxLengthCriteria:
+            lengths += [criterion.max_length, criterion.max_position_embeddings or sys.maxsize]
+        else:
+            return None
+    return ends, min(lengths)
 
 
 def final_warpers(processors: Sequence[Any]) -> list[Any]:

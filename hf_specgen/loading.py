@@ -20,7 +20,8 @@ from .models.dflash import DFlash
 from .pretrained import HUB_OPTIONS, file_finder, load_model, load_tokenizer
 from .saving import Contents, read_drafter
 from .saving.networks import saved_network
-from .target import Target, text_config
+from .target import Target, input_device, text_config
+from .target.placement import is_dispatched
 
 logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
@@ -91,7 +92,7 @@ def generating_model(model: Any) -> Any:
         model = model.get_base_model()
     if not isinstance(model, GenerationMixin):
         return None
-    if all(weight.is_meta for weight in model.parameters()) and not hasattr(model, "hf_device_map"):
+    if all(weight.is_meta for weight in model.parameters()) and not any(map(is_dispatched, model.modules())):
         raise ValueError(f"This {type(model).__name__} is on the meta device: load its weights first.")
     return model
 
@@ -133,10 +134,14 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
     if "local_head" in options and find("config.json"):
         raise UnknownOptionError(f"`local_head` corrects a DFlash drafter, and {name!r} is not one: leave it out.")
 
-    _check_options(options, [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map"], "a saved draft model")
+    _check_options(
+        options,
+        [*_TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map", "quantization_config"],
+        "a saved draft model",
+    )
     tokenizers = {name: options.pop(name) for name in _TOKENIZER_OPTIONS if name in options}
     try:
-        draft_model = load_model(source, **{"dtype": model.dtype, **options})
+        draft_model = load_model(source, **{"dtype": model.dtype, "device": input_device(model), **options})
     except OSError as error:
         if is_bare_word:
             raise ValueError(unknown) from error
@@ -145,8 +150,6 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
         logger.warning(
             "%s will draft as a second model. For ECHO, generate with it, and use the source 'echo'.", source
         )
-    if options.get("device_map") is None:
-        draft_model.to(model.device)
     return _model_drafter(model, settings, draft_model, hub=hub, **tokenizers)
 
 

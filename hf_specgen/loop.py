@@ -8,7 +8,6 @@ from typing import Any
 from .budget import Budget
 from .cohorts import Cohort, form_cohorts, join_sequences
 from .drafters.base import DraftState, Outcome, Proposer, Request, Turn
-from .machine import wait_for
 from .stats import Round, Speculation
 from .target.session import Scores, Session
 from .target.stock import Call, build_output
@@ -78,7 +77,7 @@ class Loop:
         if self.session.watch.saw_change and allowance is not None:  # a hook has just begun to interfere
             self.session.keep([[] for _ in rows])
             trees, scores = roots, self.session.score(list(roots.values()))
-        wait_for(scores.logits.device)
+        _ = scores.glances  # the pass is not over until they are here
         scored = perf_counter()
         verdicts = self._verify(trees, scores)
         if self.call.returns("hidden_states"):
@@ -111,7 +110,7 @@ class Loop:
 
     def _depth(self, cohorts: Sequence[Cohort]) -> int:
         """No token is scored that plain decoding could not reach: it may have no position."""
-        shortest = min(cohort.ids.shape[1] for cohort in cohorts)
+        shortest = min(cohort.length for cohort in cohorts)
         return min(self.call.max_length - shortest - 1, self.call.max_depth)
 
     def _padding(self, row: int, length: int) -> Tree:
@@ -126,7 +125,8 @@ class Loop:
         for cohort in self.active:
             rows, before = slice(len(verdicts), len(verdicts) + len(cohort.rows)), cohort.written.copy()
             own_trees, own_states = [trees[row] for row in cohort.rows], None if states is None else states[rows]
-            found = self.verifier.verify(Scored(own_trees, scores.logits[rows], own_states), cohort)
+            best = [glance.best for glance in scores.glances[rows]]
+            found = self.verifier.verify(Scored(own_trees, scores.logits[rows], own_states, best), cohort)
             for row, verdict, was, now in zip(cohort.rows, found, before, cohort.written, strict=True):
                 verdicts[row] = verdict
                 self.roots[row] = verdict.tokens[-1]
@@ -147,9 +147,10 @@ class Loop:
     ) -> None:
         paths = [verdict.path for verdict in verdicts.values()]
         tapped = self.session.features_along(paths, None if after_prompt else scores.logits.shape[1])
-        for (row, tree), logits, features in zip(trees.items(), scores.logits, tapped, strict=True):
+        for slot, (row, tree) in enumerate(trees.items()):
             if row in self.states:
-                self.states[row].observe(Outcome(tree, *verdicts[row], logits[: len(tree)], features))
+                logits, predictions = scores.logits[slot, : len(tree)], scores.glances[slot].predictions[: len(tree)]
+                self.states[row].observe(Outcome(tree, *verdicts[row], logits, tapped[slot], predictions))
 
     def _retire(self) -> None:
         for cohort in self.active:

@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -20,6 +21,11 @@ def describe_machine() -> dict[str, Any]:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def send(values: Any, device: torch.device) -> torch.Tensor:
+    """A list or an array as a tensor there, without waiting for the device's queued work."""
+    return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=device.type == "cuda")
 
 
 def wait_for(device: torch.device) -> None:

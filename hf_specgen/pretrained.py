@@ -21,7 +21,17 @@ def check_hub_options(options: dict[str, Any], *own: str) -> None:
         raise TypeError(f"Unknown option {unknown[0]!r}: use one of {', '.join([*own, *HUB_OPTIONS])}.")
 
 
-def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_map: Any = None, **hub: Any) -> Any:
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    device: torch.device | None = None,
+    device_map: Any = None,
+    quantization_config: Any = None,
+    offload_folder: str | None = None,
+    **hub: Any,
+) -> Any:
+    """`device` applies where there is no `device_map`. With an `offload_folder`, the layers then stay on disk."""
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
     ):
@@ -33,13 +43,38 @@ def load_model(source: str | os.PathLike[str], *, dtype: Any = "auto", device_ma
     if config.is_encoder_decoder:
         speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
         kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+    if offload_folder is not None and device_map is None:
+        device_map = _layers_on_disk(kind, config, device or torch.device("cpu"))
+    placing = {"device_map": device_map, "offload_folder": offload_folder}
+    if quantization_config is not None:
+        placing["quantization_config"] = quantization_config
+    if device_map is None and (quantization_config or getattr(config, "quantization_config", None)):
+        placing["device_map"], device = device, None  # some quantised models cannot be moved afterwards
     with _explained(source, "weights") as name:
-        model, report = kind.from_pretrained(name, dtype=dtype, device_map=device_map, output_loading_info=True, **hub)
+        model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **placing, **hub)
     if missing := sorted(report["missing_keys"]):  # left at random, they would only look like a poor model
         raise ValueError(
             f"{name!r} lacks {len(missing)} weights, such as {missing[0]}, so it is not a whole language model."
         )
-    return model
+    return model if device is None or device_map is not None else model.to(device)
+
+
+def _layers_on_disk(kind: Any, config: Any, device: torch.device) -> dict[str, Any]:
+    with torch.device("meta"):
+        skeleton = kind.from_config(config)
+    stacks = [name for name, module in skeleton.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    place = "cpu" if device.type == "cpu" else device
+
+    def places(name: str, module: torch.nn.Module) -> dict[str, Any]:
+        if name in stacks or not any(stack.startswith(f"{name}.".lstrip(".")) for stack in stacks):
+            return {name: "disk" if name in stacks else place}
+        prefix = f"{name}.".lstrip(".")
+        found = {prefix + own: place for own in (*module._parameters, *module._buffers)}
+        for own, child in module.named_children():
+            found |= places(prefix + own, child)
+        return found
+
+    return places("", skeleton)
 
 
 def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:

@@ -20,6 +20,11 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # two workers share the machine, and tiny models gain nothing from threads
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_disk_cache(tmp_path_factory):
     os.environ["HF_SPECGEN_CACHE"] = str(tmp_path_factory.mktemp("measurements"))

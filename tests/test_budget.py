@@ -47,6 +47,16 @@ def test_it_takes_the_free_rows_and_no_more():
     assert speedup > 2
 
 
+def test_trees_grow_past_the_usual_limit_where_such_passes_were_timed_and_are_cheap():
+    bush = Tree.root(0)
+    for token in range(255):
+        bush.add(0, token, 1 / 300)
+    for cost, width in ((FLAT, 64), (PassCost([1, 64, 128, 256], [1.0, 1.02, 1.05, 2.0], 0, 0), 128)):
+        budget = MeasuredBudget(cost, Experience())
+        nodes = budget.allow(1, 0, 256, 256, True).chain_length + 1
+        assert budget.width([[bush.first(nodes)]]) == width
+
+
 def test_it_drafts_nothing_where_every_row_costs_a_pass():
     assert set(simulate(PROPORTIONAL, 0.9, 0.9)[1]) == {1}
 

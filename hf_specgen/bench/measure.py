@@ -10,7 +10,7 @@ from torch import Tensor
 from ..chat import through_end
 from ..drafters.echo import EchoDrafter
 from ..machine import wait_for
-from ..target import layer_count
+from ..target import input_device, layer_count
 from . import memory
 
 WATCHED_TOKENS = 16
@@ -47,7 +47,7 @@ class Measurement:
 
 
 def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logits: bool = False) -> Measurement:
-    device, passes, first_token = model.device, 0, 0.0
+    device, passes, first_token = input_device(model), 0, 0.0
     depth, layer_passes = layer_count(model), 0
     leaders: list[tuple[Tensor, Tensor]] = []
     drafter = arguments.get("assistant_model")

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..drafters.base import Drafter
 from ..loading import load_drafter
+from ..target import input_device
+from ..target.probe import sample_tokens
 from ..verifiers.rejection import RejectionVerifier
 from .audit import Audit
+from .llama_cpp import LlamaCpp
 from .memory import memory_in_use
 
 PLAIN, EARLY_EXIT, KERNELS = "plain", "early-exit", "kernels"
@@ -23,6 +29,7 @@ class Method:
     arguments: dict[str, Any]
     foreign_bytes: int = 0  # memory that the process holds only for other methods
     audit: Audit | None = None
+    peer: LlamaCpp | None = None  # it runs in place of the model
 
 
 def prepare_methods(
@@ -43,7 +50,7 @@ def prepare_methods(
     arguments[EARLY_EXIT] = {"assistant_early_exit": exit_layer}
     for name in arguments.keys() & names:
         warm_up(arguments[name])
-    bare = memory_in_use(model.device)
+    bare = memory_in_use(input_device(model))
 
     sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, **more_drafters}
     if set(NEED_DRAFT_MODEL) & set(names):
@@ -56,7 +63,7 @@ def prepare_methods(
             weight.detach().sum()
         if "assistant" in names:
             warm_up(arguments["assistant"])
-    draft_bytes = memory_in_use(model.device) - bare
+    draft_bytes = memory_in_use(input_device(model)) - bare
 
     audits = {}
     for name in [name for name in sources if name in names]:
@@ -68,7 +75,7 @@ def prepare_methods(
         if isinstance(verifier, RejectionVerifier):
             verifier.watcher = audits[name] = Audit(verifier.scheme)
         drafter.reset()  # the tables start as they were loaded
-    library_bytes = memory_in_use(model.device) - bare - draft_bytes
+    library_bytes = memory_in_use(input_device(model)) - bare - draft_bytes
 
     return [
         Method(
@@ -79,3 +86,15 @@ def prepare_methods(
         )
         for name in names
     ]
+
+
+def add_peers(methods: list[Method], paths: Sequence[Path], model: Any, context: int) -> None:
+    device = input_device(model)
+    before, peers = memory_in_use(device), []
+    for path in paths:
+        peer = LlamaCpp(path, model, context, on_cpu=device.type == "cpu")
+        peer.measure({"input_ids": torch.tensor([sample_tokens(model, 8)]), "max_new_tokens": 8}, 0)  # pages it in
+        peers.append(Method(f"llama.cpp {path.stem}", {}, peer=peer))
+    for method in methods if peers else ():
+        method.foreign_bytes += memory_in_use(device) - before
+    methods += peers

@@ -59,14 +59,22 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
     }
 
 
+def plain_table(headings: Sequence[str]) -> Table:
+    """Names, then figures."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column(headings[0], overflow="fold")
+    for heading in headings[1:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
 def report_table(report: dict[str, Any]) -> Table:
     exits_early = any(
         name == EARLY_EXIT or row["early_agreement"] is not None for name, row in report["overall"].items()
     )
     draws = any(row["acceptance"] is not None for row in report["overall"].values())
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("", min_width=15, overflow="fold")
-    for heading in (
+    headings = (
+        "",
         "tokens\n/pass",
         "decode\ntok/s",
         "vs\nplain",
@@ -77,8 +85,9 @@ def report_table(report: dict[str, Any]) -> Table:
         "logit\ngap",
         *(("layers\n/token", "early\nagree") if exits_early else ()),
         *(("accept", "bound") if draws else ()),
-    ):
-        table.add_column(heading, justify="right", no_wrap=True)
+    )
+    table = plain_table(headings)
+    table.columns[0].min_width = 15
     groups = list(report["categories"].items()) if len(report["categories"]) > 1 else []
     for category, methods in [*groups, ("overall", report["overall"])]:
         table.add_row(Text(_shown(category), style="bold"))

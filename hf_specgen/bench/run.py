@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub.utils import tqdm
 
 from ..chat import encode, generate_arguments
-from .measure import measure
+from .measure import Measurement, measure
 from .methods import PLAIN, Method
 from .prompts import BUILT_IN, Question, read_questions
 
@@ -56,9 +56,14 @@ class Workload:
             **generate_arguments(self.model, self.tokenizer, rows, 8, self.temperature), **method_arguments
         )
 
-    def check_lengths(self, questions: Sequence[Question]) -> None:
+    def longest_text(self, questions: Sequence[Question]) -> int:
+        """At most, in tokens. It refuses a prompt that does not fit the model."""
+        lengths = []
         for question in questions:
-            self._arguments([list(question.turns[:1])])
+            first = self._arguments([list(question.turns[:1])])["input_ids"].shape[1]
+            later = sum(len(encode(self.tokenizer, [turn])) for turn in question.turns[1:])
+            lengths.append(first + later + 2 * self.max_new_tokens * len(question.turns))  # answers are encoded anew
+        return max(lengths)
 
     def run(self, questions: Sequence[Question], methods: Sequence[Method]) -> Iterator[list[Record]]:
         """Yields the records of all methods for one call at a time."""
@@ -74,9 +79,7 @@ class Workload:
                     arguments, results = self._arguments(histories), {}
                     for method in islice(cycle(methods), calls, calls + len(methods)):  # each goes first in turn
                         bar.set_description(method.name)
-                        results[method.name] = measure(
-                            self.model, arguments | method.arguments, self.seed + calls, method.name == PLAIN
-                        )
+                        results[method.name] = self._measure(method, arguments, self.seed + calls)
                         bar.update()
                     calls += 1
                     for history, answer in zip(histories, results[PLAIN].answers, strict=True):
@@ -85,6 +88,11 @@ class Workload:
                         self._record(method, results, batch, turn, arguments["input_ids"].shape[1])
                         for method in methods
                     ]
+
+    def _measure(self, method: Method, arguments: dict[str, Any], seed: int) -> Measurement:
+        if method.peer is not None:
+            return method.peer.measure(arguments, seed)
+        return measure(self.model, arguments | method.arguments, seed, watch_logits=method.name == PLAIN)
 
     def _arguments(self, histories: list[list[str]]) -> dict[str, Any]:
         rows = [self._encode(history) for history in histories]

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..loading import UnknownOptionError
-from . import bench, export, generate, train
+from . import bench, bench_attention, export, generate, profile, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hf-specgen", description="Faster generation for Hugging Face models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, bench, train, export):
-        summary = command.__doc__
-        subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
+    for command in (generate, bench, train, export, profile, bench_attention):
+        name, summary = command.__name__.rpartition(".")[2].replace("_", "-"), command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(argv)

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..bench import methods
+from ..bench import llama_cpp, methods
 from ..bench.prompts import BUILT_IN, read_questions, sample_questions
 from ..bench.report import build_report, report_table
 from ..bench.run import Record, Workload
 from ..target import layer_count
 from . import bench_quality
-from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, seed, verifier
+from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, load_target, seed, verifier
 from .results import check_output, described, show
 
 
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="adds a drafter, such as `echo rule=path` or `FOLDER verifier=block`; it can be repeated",
     )
     add("--exit-layer", type=count, metavar="N", help="adds Transformers' own early exit, after N layers")
+    add("--llama-cpp", type=Path, nargs="+", default=[], metavar="FILE", help="adds llama.cpp, on the model as GGUF")
     add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 24 of our own)")
     add("--per-category", type=count, metavar="N", help="questions drawn from each (default: 1; all with --reward)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
@@ -54,9 +55,12 @@ def run(options: argparse.Namespace) -> int:
     more_drafters = dict(map(_named_drafter, options.drafter))
     names = list(dict.fromkeys([*_chosen_methods(options), *more_drafters]))
     settings = drafter_options(options) | {"remember": not options.forget}
+    if options.llama_cpp and options.batch_size > 1:
+        raise ValueError("Cannot run llama.cpp: it needs `--batch-size 1`.")
+    llama_cpp.check_files(options.llama_cpp)
     check_output(options.json, options.overwrite)
     questions = sample_questions(read_questions(options.prompts or BUILT_IN), options.per_category, options.seed)
-    model, tokenizer = load(options.model, options.dtype, options.device)
+    model, tokenizer = load_target(options)
     if options.exit_layer and options.exit_layer >= layer_count(model):
         raise ValueError(f"`--exit-layer` must be below the model's {layer_count(model)} layers.")
     workload = Workload(
@@ -68,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
         options.batch_size,
         options.prompt_tokens,
     )
-    workload.check_lengths(questions)
+    longest = workload.longest_text(questions)
     prepared = methods.prepare_methods(
         names,
         model,
@@ -79,6 +83,7 @@ def run(options: argparse.Namespace) -> int:
         options.exit_layer,
         more_drafters,
     )
+    methods.add_peers(prepared, options.llama_cpp, model, longest)
 
     records: list[Record] = []
     complete = False
@@ -88,7 +93,9 @@ def run(options: argparse.Namespace) -> int:
         complete = True
     finally:  # a run can take an hour: what was measured outlives an interrupt or an error
         if records:
-            report = build_report(records, described(options, model) | {"methods": names}, complete)
+            report = build_report(
+                records, described(options, model) | {"methods": [method.name for method in prepared]}, complete
+            )
             show(report, report_table(report), options.json)
     return 0
 

@@ -14,13 +14,13 @@ from ..files import write_atomically
 from ..loading import load_drafter
 from ..tasks import read_problems, resolve_reward
 from ..verifiers import EnsembleVerifier
-from .options import drafter_arguments, drafter_options, load
+from .options import drafter_arguments, drafter_options, load_target
 from .results import check_output, described, show
 
 WEIGHTS = (0.75, 0.5, 0.25)
 BUDGET = 8
 _OWN = ("weights", "ensemble_head", "chart")
-_SPEED_ONLY = ("methods", "exit_layer", "prompt_tokens")
+_SPEED_ONLY = ("methods", "exit_layer", "prompt_tokens", "llama_cpp")
 
 
 def add_arguments(add: Callable[..., Any]) -> None:
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         groups.setdefault(example.category, []).append(example)
     chooser = random.Random(options.seed)
     examples = [one for group in groups.values() for one in chooser.sample(group, len(group))[: options.per_category]]
-    model, tokenizer = load(options.model, options.dtype, options.device)
+    model, tokenizer = load_target(options)
     problems = read_problems(model, tokenizer, examples, reward)
     contest = Contest(
         model,

@@ -10,7 +10,7 @@ from ..bench.measure import measure
 from ..chat import encode, generate_arguments
 from ..loading import load_drafter
 from ..verifiers import NAMES
-from .options import add_shared_arguments, count, drafter_options, load, seed, verifier
+from .options import add_shared_arguments, count, drafter_options, load_target, seed, verifier
 
 # A terminal would obey these instead of showing them.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     own = {name: getattr(options, name) for name in ("exit_layer", "local_head", "alpha", "beta", "retrieval")}
     settings = drafter_options(options) | {name: value for name, value in own.items() if value is not None}
     rule = verifier(options.verifier)
-    model, tokenizer = load(options.model, options.dtype, options.device)
+    model, tokenizer = load_target(options)
     prompt = encode(tokenizer, [options.prompt], options.raw)
     arguments: dict[str, Any] = generate_arguments(
         model, tokenizer, [prompt], options.max_new_tokens, options.temperature

@@ -1,12 +1,17 @@
 """Options that the commands share."""
 
 import argparse
+import atexit
 import json
 import math
 import os
+import shutil
+import tempfile
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 
 from ..drafters.base import Settings
 from ..pretrained import load_model, load_tokenizer
@@ -31,17 +36,25 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="default: as saved")
+    add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
     add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
+    placing = parser.add_mutually_exclusive_group().add_argument
+    placing("--quantize", choices=["4bit", "8bit"], help="load the model through bitsandbytes")
+    placing("--offload", action="store_true", help="leave the model's layers on disk, and fetch them for each pass")
     add("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
     add("--shape", default="tree", choices=["tree", "chain"], help="of the drafts (default: tree)")
     add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
-    add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
 
 
 def drafter_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -85,9 +98,28 @@ def verifier(text: str) -> Verifier:
     return EnsembleVerifier(weight)
 
 
-def load(source: str, dtype: Any, device: str | None) -> tuple[Any, Any]:
-    place = _device(device)
-    return load_model(source, dtype=dtype).to(place), load_tokenizer(source)
+def load_target(options: argparse.Namespace) -> tuple[Any, Any]:
+    placing: dict[str, Any] = {}
+    if options.quantize:
+        if find_spec("bitsandbytes") is None:
+            raise ValueError("`--quantize` needs bitsandbytes: install the `bnb` extra.")
+        placing["quantization_config"] = _quantization(options)
+    if options.offload:
+        folder = tempfile.mkdtemp(prefix="hf_specgen-")  # only weights that are not in safetensors files are copied
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        placing["offload_folder"] = folder
+    return load(options.model, options.dtype, options.device, **placing)
+
+
+def _quantization(options: argparse.Namespace) -> Any:
+    if options.quantize == "8bit":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    dtype = "bfloat16" if options.dtype == "auto" else options.dtype
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def load(source: str, dtype: Any, device: str | None, **placing: Any) -> tuple[Any, Any]:
+    return load_model(source, dtype=dtype, device=_device(device), **placing), load_tokenizer(source)
 
 
 def _device(name: str | None) -> torch.device:

@@ -12,6 +12,7 @@ from rich.table import Table
 from ..bench.report import describe_run
 from ..files import write_atomically
 from ..machine import device_name
+from ..target import input_device
 from ..tasks import reward_name
 
 
@@ -30,9 +31,10 @@ def described(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     }
     return settings | {
         "prompts": options.prompts and Path(options.prompts).name,
+        "llama_cpp": [path.name for path in options.llama_cpp],
         "reward": options.reward and reward_name(options.reward),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "device": device_name(model.device),
+        "device": device_name(input_device(model)),
     }
 
 

@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from ..budget import Budget, Experience, MeasuredBudget, PassCost
+from ..predictions import TOP, Prediction, top_predictions
 from ..saving import Contents, TargetIdentity, push_drafter, save_drafter
 from ..stats import Totals
 from ..target.session import Session
@@ -71,6 +72,12 @@ class Outcome:
     tokens: list[int]  # the token emitted after each of them
     logits: Tensor  # [nodes, vocabulary]: the target's, before any processor
     features: Tensor | None = None  # [tokens, taps × width]: the tapped states of the path, or at first of the prompt
+    glanced: list[Prediction] | None = None  # the `predictions`, if they have been fetched from the device
+
+    @property
+    def predictions(self) -> list[Prediction]:
+        """The target's likeliest tokens after each node."""
+        return top_predictions(self.logits, TOP) if self.glanced is None else self.glanced
 
 
 class DraftState(CandidateGenerator, ABC):

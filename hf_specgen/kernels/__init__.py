@@ -1,1 +1,28 @@
-"""Operators that make a pass of a few tokens cost little more than a pass of one."""
+"""Faster stand-ins for a model's operators."""
+
+import logging
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from .operators import Operators
+
+__all__ = ["Operators", "operators_for"]
+logger = logging.getLogger(__name__)
+
+
+def operators_for(model: Any, device: torch.device, prepack: bool) -> Operators | None:
+    """Numba and Triton are slow to import, so only the one that is needed is."""
+    try:
+        if device.type == "cpu":
+            from .cpu.operators import CpuOperators
+
+            return CpuOperators.for_model(model, model.dtype, prepack)
+        if device.type == "cuda" and find_spec("triton"):
+            from .triton.operators import TritonOperators
+
+            return TritonOperators()
+    except Exception as error:  # no Numba for this NumPy, no executable memory, ...
+        logger.warning("Our kernels are not available, so the model's own operators run: %s", error)
+    return None

@@ -9,9 +9,14 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias.double()
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None = None
+) -> Tensor:
     """Takes [batch, heads, tokens, size] and gives [batch, tokens, heads, size]."""
     group = query.shape[1] // key.shape[1]
     key, value = (states.double().repeat_interleave(group, dim=1) for states in (key, value))
-    scores = (query.double() @ key.mT * scale).masked_fill(~mask, -torch.inf)
+    scores = query.double() @ key.mT * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~mask, -torch.inf)
     return (scores.softmax(-1).nan_to_num() @ value).transpose(1, 2)

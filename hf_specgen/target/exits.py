@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import Halt, LayerGate, layer_count
+from .placement import input_device
 from .view import make_view
 
 
@@ -22,7 +23,7 @@ class Exits:
         if type(head := self._view.get_output_embeddings()) is nn.Linear:
             vars(head)["forward"] = partial(self._head, head)
         with torch.no_grad():
-            self._run(torch.zeros((1, 2), dtype=torch.long, device=model.device))
+            self._run(torch.zeros((1, 2), dtype=torch.long, device=input_device(model)))
 
     def states(self, ids: Tensor, layers: Sequence[int], dropped: Container[int] = ()) -> list[Tensor]:
         """What the first n layers leave, for each n of the ascending `layers`. Rows may be padded on the right."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import stock
+from .placement import input_device
 
 
 class Follower:
@@ -18,7 +19,7 @@ class Follower:
     def next_logits(self, input_ids: Tensor) -> Tensor:
         """One step if these are the last texts with one more token. Otherwise, as when beams swap, it starts anew."""
         model = self._model
-        ids = input_ids.to(model.device).clamp(max=stock.text_config(model).vocab_size - 1)
+        ids = input_ids.to(input_device(model)).clamp(max=stock.text_config(model).vocab_size - 1)
         if self._read is not None and torch.equal(self._read, ids[:, :-1]):
             inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **self._inputs)
             outputs = model(**inputs, return_dict=True)

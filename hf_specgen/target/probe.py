@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..tree import Tree
 from . import stock
+from .placement import input_device
 from .session import Session
 from .split_session import SplitSession
 from .tree_session import TreeSession
@@ -70,9 +71,10 @@ class Probe:
         return bool(errors[2:].median() < 0.25 if self._is_rounded() else errors.max() < 2e-4)
 
     def _is_rounded(self) -> bool:
-        device = self._model.device.type
+        device = input_device(self._model).type
         return (
             torch.finfo(self._model.dtype).bits < 32
+            or getattr(self._model, "is_quantized", False)
             or torch.is_autocast_enabled(device)
             or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
         )

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels import Operators
+from ..predictions import Glance
 from ..tree import MAX_NODES, Tree
 from . import stock
 from .capabilities import position_limit
@@ -16,9 +19,6 @@ from .hooks import HookWatch
 from .layers import layer_count
 from .taps import Taps
 from .view import make_view
-
-if TYPE_CHECKING:
-    from ..kernels.cpu.operators import CpuOperators
 
 
 @dataclass
@@ -29,6 +29,11 @@ class Scores:
     @classmethod
     def of(cls, outputs: Any, nodes: int) -> "Scores":
         return cls(outputs.logits[:, -nodes:], outputs.get("hidden_states") or outputs.get("decoder_hidden_states"))
+
+    @cached_property
+    def glances(self) -> list[Glance]:
+        """One for each row. Reading them is the round's one wait for the device."""
+        return Glance.of_rows(self.logits)
 
     def hidden_states_along(self, paths: Sequence[Sequence[int]]) -> list[Any]:
         """What one plain step would have returned, for each step of these paths of equal length."""
@@ -51,7 +56,7 @@ class Session(ABC):
     branches: bool  # whether it takes trees, or only chains
     rows_can_part: bool  # whether rows may keep paths of different lengths
 
-    def __init__(self, call: stock.Call, operators: "CpuOperators | None", watch: HookWatch) -> None:
+    def __init__(self, call: stock.Call, operators: Operators | None, watch: HookWatch) -> None:
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
         self.depth, self.layer_passes = layer_count(call.model), 0

@@ -22,6 +22,7 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.utils.output_capturing import selected_hidden_states
 
 from ..tree import MAX_NODES
+from .placement import input_device
 
 PREFILL_ONLY_INPUTS = frozenset({"inputs_embeds", *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL})
 
@@ -60,7 +61,7 @@ class Call:
         ends = self.config._eos_token_tensor
         return frozenset(() if ends is None else ends.flatten().tolist())
 
-    @property
+    @cached_property
     def padding_token(self) -> int | None:
         """What a row gets once it has ended; None if it goes on writing."""
         pad = self.config._pad_token_tensor
@@ -184,7 +185,7 @@ def prepare_own_call(
     model: Any, tokens: list[int], encoded: dict[str, Any] | None, steps: int = 2, masked: int = 0
 ) -> Call:
     """A greedy call of our own, free of the user's settings: for checks, timing and draft models."""
-    ids = torch.tensor([tokens], device=model.device)
+    ids = torch.tensor([tokens], device=input_device(model))
     if model.config.is_encoder_decoder:
         arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": tokens[0]}
     else:
@@ -196,7 +197,7 @@ def prepare_own_call(
 def prepare_own_batch(model: Any, rows: list[list[int]]) -> Call:
     """The same for several texts of a decoder-only model."""
     padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
-    ids = torch.tensor([pad + row for pad, row in zip(padding, rows, strict=True)], device=model.device)
+    ids = torch.tensor([pad + row for pad, row in zip(padding, rows, strict=True)], device=input_device(model))
     mask = ids.new_tensor([pad + [1] * len(row) for pad, row in zip(padding, rows, strict=True)])
     return neutral_call(model, {"input_ids": ids, "attention_mask": mask}, steps=2)
 
@@ -213,6 +214,13 @@ def decode_plainly(call: Call) -> Any:
     return call.model._sample(
         call.input_ids, call.processors, call.criteria, call.config, streamer=call.streamer, **call.model_kwargs
     )
+
+
+def compile_options(call: Call) -> dict[str, Any] | None:
+    """The arguments of `torch.compile`, if the plain loop would compile this call, as it does with a static cache."""
+    if not call.model._valid_auto_compile_criteria(call.model_kwargs, call.config):
+        return None
+    return (call.config.compile_config or call.model._default_compile_config()).to_dict()
 
 
 def prefill(call: Call) -> Any:

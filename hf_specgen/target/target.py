@@ -1,11 +1,10 @@
 """A model as the loop sees it: what it can do, what a pass costs, and sessions on it."""
 
 import hashlib
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,12 +12,15 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from .. import disk_cache
 from ..budget import PassCost
+from ..kernels import operators_for
 from ..machine import device_name
 from . import capabilities, stock
 from .capabilities import Unsupported
 from .chain_session import ChainSession
+from .fixed_session import FixedSession
 from .hooks import HookWatch, unwatched_hooks
 from .layers import decoder_layers
+from .placement import input_device, is_compiled
 from .probe import Probe, sample_tokens
 from .session import Session
 from .split_session import SplitSession
@@ -26,10 +28,6 @@ from .timing import SIZES, measure_pass_cost
 from .tree_session import TreeSession
 from .view import can_be_viewed, make_view
 
-if TYPE_CHECKING:
-    from ..kernels.cpu.operators import CpuOperators
-
-logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 _findings: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 _finding = threading.RLock()  # one at a time, or threads would spoil each other's timings
@@ -43,8 +41,9 @@ class Target:
         self._viewable = can_be_viewed(model)
         hooks = unwatched_hooks(model, self._viewable)
         self._has_unwatched_hooks, self._patches = bool(hooks), capabilities.patches(model) + hooks
-        device = model.device if model.device.type != "meta" else torch.device("cpu")  # weights offloaded to disk
-        on_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        device = input_device(model)
+        self._compiled = is_compiled(model)
+        kernels = kernels and self._viewable and not (self._compiled or torch.is_autocast_enabled(device.type))
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
         self._identity = (
             hashlib.sha256(classes.encode()).hexdigest(),
@@ -54,12 +53,12 @@ class Target:
             stock.attention_backend(model),
             str(getattr(model, "hf_device_map", None)),
             torch.get_num_threads(),
-            kernels and on_cpu and self._viewable,
+            kernels,
             prepack,
         )
         self._operators = None
-        if kernels and on_cpu and self._viewable:
-            operators = self._once("operators", lambda: _cpu_operators(model, prepack))
+        if kernels:
+            operators = self._once("operators", lambda: operators_for(model, device, prepack))
             self._operators = operators if operators is not None and operators.usable() else None
 
     def open(self, call: stock.Call, exit_layer: int | None = None) -> Session:
@@ -77,6 +76,8 @@ class Target:
             and self._passes_trial(SplitSession, call, exit_layer=exit_layer)
         ):
             return self._session(SplitSession, call, HookWatch(), exit_layer=exit_layer)
+        if kind is FixedSession and not self._compiled:
+            return self._session(kind, call, HookWatch(), compile_options=stock.compile_options(call))
         return self._session(kind, call, HookWatch())
 
     def can_split(self, exit_layer: int) -> bool:
@@ -141,14 +142,21 @@ class Target:
 
     def _session_kind(self, call: stock.Call) -> type[Session]:
         capabilities.check_call(call)
-        if capabilities.allows_trees(call) and self._passes_trial(TreeSession, call):
-            return TreeSession
+        if capabilities.allows_trees(call):
+            if self._wants_fixed_shapes(call) and self._passes_trial(FixedSession, call):
+                return FixedSession
+            if self._passes_trial(TreeSession, call):
+                return TreeSession
         capabilities.check_rewinds(call)
         if self._passes_trial(ChainSession, call):
             return ChainSession
         raise Unsupported(
             f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
         )
+
+    def _wants_fixed_shapes(self, call: stock.Call) -> bool:
+        compiles = self._compiled or (self._viewable and stock.compile_options(call) is not None)
+        return compiles and not call.returns("hidden_states")
 
     def _passes_trial(self, kind: type[Session], call: stock.Call, **options: Any) -> bool:
         def run() -> bool:
@@ -170,8 +178,9 @@ class Target:
     def _session(
         self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None, **options: Any
     ) -> Session:
-        model = make_view(self.model, self._operators, watch) if self._viewable else self.model
-        session = kind(call.on(model), self._operators, watch or HookWatch(), **options)
+        operators = None if kind is FixedSession else self._operators  # the compiler brings its own
+        model = make_view(self.model, operators, watch) if self._viewable else self.model
+        session = kind(call.on(model), operators, watch or HookWatch(), **options)
         if self._has_unwatched_hooks:
             session.rows_can_part = False  # such a hook may treat rows by their index
         return session
@@ -207,13 +216,3 @@ def _first_encoded_row(call: stock.Call) -> dict[str, Any] | None:
     if (mask := call.model_kwargs.get("attention_mask")) is not None:
         encoded["attention_mask"] = mask[:1]
     return encoded
-
-
-def _cpu_operators(model: Any, prepack: bool) -> "CpuOperators | None":
-    try:
-        from ..kernels.cpu.operators import CpuOperators  # Numba is slow to import
-
-        return CpuOperators.for_model(model, model.dtype, prepack)
-    except Exception as error:  # no Numba for this NumPy, no executable memory, ...
-        logger.warning("The CPU kernels are not available, so the model's own operators run: %s", error)
-        return None

@@ -4,14 +4,14 @@ from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
 
-from ..budget import PassCost
-from ..machine import wait_for
+from ..budget import USUAL_NODES, PassCost
 from ..tree import Tree
 from . import stock
 from .capabilities import attention_windows
 from .session import Session
 
-SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+SLOW_PASS = 0.2  # seconds: from here on, growing a tree of more than `USUAL_NODES` takes a small share of a round
 HOPELESS = 2.5  # times a pass of one token: larger sizes are extrapolated
 LEAST_SWEEPS, MOST_SWEEPS, ENOUGH_SECONDS = 3, 9, 12.0
 CLOSE_CALLS = 6  # the smallest sizes differ least, so they are timed in every sweep
@@ -28,7 +28,7 @@ def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
         sweep: dict[int, float] = {}
         for size in sizes if len(sweeps) < LEAST_SWEEPS else sizes[:CLOSE_CALLS]:
             sweep[size] = _time(session, tokens[:size])
-            if not sweeps and size >= 4 and sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2):
+            if not sweeps and size >= 4 and _is_far_enough(sweep, size):
                 sizes = list(sweep)
                 break
         sweeps.append(sweep)
@@ -41,6 +41,10 @@ def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
     per_token = (seconds[-1] - seconds[0]) / (sizes[-1] - 1)
     read, multiplied = _attention_shares(session.model)
     return PassCost(sizes, seconds, read * seconds[0], multiplied * per_token * ATTENTION_PENALTY)
+
+
+def _is_far_enough(sweep: dict[int, float], size: int) -> bool:
+    return sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2) or (size >= USUAL_NODES and sweep[1] < SLOW_PASS)
 
 
 def _rising(values: list[float]) -> list[float]:
@@ -64,7 +68,7 @@ def _attention_shares(model: Any) -> tuple[float, float]:
 
 def _time(session: Session, tokens: list[int]) -> float:
     start = perf_counter()
-    wait_for(session.score([Tree.chain(tokens)]).logits.device)
+    _ = session.score([Tree.chain(tokens)]).glances
     seconds = perf_counter() - start
     session.keep([[]])
     return seconds

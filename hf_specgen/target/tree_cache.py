@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
@@ -102,3 +103,31 @@ class TreeLayer(DynamicLayer):
             original.cumulative_length = length
             keys, values = (states[:, :, -original.sliding_window + 1 :] for states in (keys, values))
         original.keys, original.values = keys, values
+
+
+class FixedLayer(TreeLayer):
+    """Its buffers keep their shape and address. Only tensors say where to write: numbers would be compiled in."""
+
+    def reserve(self, columns: int) -> None:
+        for which, old in enumerate(self._buffers):
+            new = self._buffers[which] = old.new_zeros((*old.shape[:2], columns, old.shape[3]))
+            kept = old[:, :, : columns - self._first]
+            new[:, :, self._first : self._first + kept.shape[2]] = kept
+            torch._dynamo.mark_static_address(new)  # or a CUDA graph would not write to it
+        self._first = 0
+        self.keys, self.values = self._buffers
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        assert self._cursor.index is not None
+        rows, columns = self._cursor.index
+        for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer[rows, :, columns] = states.transpose(1, 2)
+        keys, values = self._buffers
+        return keys[: len(rows)], values[: len(rows)]
+
+    def get_seq_length(self) -> int:
+        return self._buffers[0].shape[2] + self._cursor.claimed_extra
+
+    def reorder_rows(self, order: list[int]) -> None:
+        for buffer in self._buffers:
+            buffer[: len(order)] = buffer[order]

@@ -2,25 +2,39 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..machine import send
 from ..tree import Tree
 from . import stock
 from .capabilities import attention_windows
+from .placement import input_device
 from .session import Scores, Session
 from .tree_cache import Cursor, TreeLayer
 
 FILL_STEP = 64
 
 
+class Pass(NamedTuple):
+    """The model's inputs, on the host. Each array starts with [rows, nodes]."""
+
+    tokens: NDArray[np.int64]
+    columns: NDArray[np.int64]  # of the cache
+    positions: NDArray[np.int64]
+    visible: dict[str, NDArray[np.bool_]]  # for each kind of layer, the latest columns
+    logits: int  # how many of the last nodes need them
+
+
 class TreeSession(Session):
     branches = True
     rows_can_part = True
-    _layers: Sequence[TreeLayer] = ()
+    layer_kind = TreeLayer
+    layers: Sequence[TreeLayer] = ()
 
     def _start(self, outputs: Any) -> None:
         kwargs, original = self.call.model_kwargs, self.call.cache
@@ -28,16 +42,16 @@ class TreeSession(Session):
         batch = len(self.call.input_ids)
         self.cursor = Cursor([self.context] * batch, batch)
         self._rows = list(range(batch))  # the batch's rows, in the order of the buffers
-        self._device = self.model.device
+        self._device = input_device(self.model)
 
         layer_windows = attention_windows(self.model)
         self._windows = dict(layer_windows)
         self._cache = copy.copy(original)
         self._cache.layers = [
-            TreeLayer(layer, self.cursor, window) if layer.is_initialized and layer.keys is not None else layer
+            self.layer_kind(layer, self.cursor, window) if layer.is_initialized and layer.keys is not None else layer
             for layer, (_, window) in zip(original.layers, layer_windows, strict=False)
         ]
-        self._layers = [layer for layer in self._cache.layers if isinstance(layer, TreeLayer)]
+        self.layers = [layer for layer in self._cache.layers if isinstance(layer, TreeLayer)]
 
         mask = self.call.attention_mask
         self._unmasked = None if mask is None else mask.bool().cpu().numpy()  # [batch, prefilled]
@@ -63,28 +77,35 @@ class TreeSession(Session):
         tokens = [(tree.tokens + tree.tokens[:1] * (width - len(tree)))[start:] for tree in trees]
         depths = np.array([tree.depths + [0] * (width - len(tree)) for tree in trees])
         ends = np.array(cursor.ends[: cursor.active])[:, None]
-        cursor.index = None
-        if cursor.shortest != cursor.longest:
-            cursor.index = (torch.arange(cursor.active)[:, None], torch.from_numpy(ends + np.arange(start, width)))
+        visible = {kind: self._visible(trees, depths, window)[:, start:] for kind, window in self._windows.items()}
+        columns = ends + np.arange(start, width)
+        plan = self._place(Pass(np.array(tokens), columns, ends + depths[:, start:], visible, wanted))
 
-        masks = {kind: self._mask(trees, depths, start, window) for kind, window in self._windows.items()}
-        shift = (
-            self.position_shift if len(self._rows) == 1 else self.position_shift[..., self._rows[: cursor.active], :]
-        )
+        masks = {kind: self._mask(one) for kind, one in plan.visible.items()}
+        shift = self.position_shift
+        if len(self._rows) > 1:
+            shift = shift[..., send(self._rows[: cursor.active], self._device), :]
         inputs = {
             **self._inputs,
-            "input_ids": torch.tensor(tokens, device=self._device),
+            "input_ids": send(plan.tokens, self._device),
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
-            "position_ids": torch.from_numpy(ends + depths[:, start:]).to(self._device) + shift,
+            "position_ids": send(plan.positions, self._device) + shift,
             "cache": self._cache,
             "return_dict": True,
         }
         if "logits_to_keep" in inputs:
-            inputs["logits_to_keep"] = wanted
+            inputs["logits_to_keep"] = plan.logits
         return inputs
 
-    def _mask(self, trees: Sequence[Tree], depths: Any, start: int, window: int | None) -> Tensor:
-        """[rows, 1, new nodes, visible columns]: it grows with the context, never with its square."""
+    def _place(self, plan: Pass) -> Pass:
+        cursor = self.cursor
+        cursor.index = None
+        if cursor.shortest != cursor.longest:
+            cursor.index = (send(np.arange(cursor.active)[:, None], self._device), send(plan.columns, self._device))
+        return plan
+
+    def _visible(self, trees: Sequence[Tree], depths: Any, window: int | None) -> NDArray[np.bool_]:
+        """[rows, nodes, columns]: it grows with the context, never with its square."""
         cursor, width = self.cursor, depths.shape[1]
         first = cursor.first_visible(window)
         visible = np.zeros((len(trees), width, cursor.longest + width - first), dtype=bool)
@@ -101,11 +122,17 @@ class TreeSession(Session):
             if window is not None:
                 places = np.concatenate([np.arange(-end, 0), depths[slot]])
                 row[:, : end + width] &= depths[slot][:, None] - places < window
-        mask = torch.from_numpy(visible[:, None, start:]).to(self._device)
-        if not self._additive:
-            return mask
-        dtype = self.model.dtype
-        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+        return visible
+
+    def _mask(self, visible: NDArray[np.bool_]) -> Tensor:
+        mask, cursor = send(visible[:, None], self._device), self.cursor
+        if self._additive:
+            dtype = self.model.dtype
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+        if self._operators is not None:
+            first = cursor.longest + cursor.pending - visible.shape[2]
+            self._operators.describe(mask, visible, [end - first for end in cursor.ends[: cursor.active]])
+        return mask
 
     def _keep(self, paths: Sequence[Sequence[int]]) -> None:
         cursor = self.cursor
@@ -117,7 +144,7 @@ class TreeSession(Session):
             for depth, node in enumerate(path)
             if node != depth
         ]
-        self._move(self._layers, moves)
+        self._move(self.layers, moves)
         for slot, path in enumerate(paths):
             cursor.ends[slot] += len(path)
         cursor.pending = 0
@@ -126,7 +153,7 @@ class TreeSession(Session):
     def _move(self, layers: Sequence[TreeLayer], moves: list[tuple[int, int, int]]) -> None:
         """Each move is a row, the column to copy, and its new place."""
         if moves:
-            rows, sources, places = torch.tensor(moves, device=self._device).unbind(dim=1)
+            rows, sources, places = send(np.array(moves).T, self._device)
             for layer in layers:
                 layer.move(rows, sources, places)
 
@@ -135,7 +162,7 @@ class TreeSession(Session):
         if self.call.cache_escapes:
             order += [slot for slot in range(len(self._rows)) if slot not in order]
         if order != list(range(len(self._rows))):
-            for layer in self._layers:
+            for layer in self.layers:
                 layer.reorder_rows(order)
         if len(order) == 1 < len(self._rows):
             self.position_shift = self.position_shift[..., list(rows), :]
@@ -145,14 +172,14 @@ class TreeSession(Session):
         self.context = self.cursor.longest
 
     def close(self, sequences: Tensor | None) -> Any:
-        if not self._layers or not self.call.cache_escapes:
+        if not self.layers or not self.call.cache_escapes:
             return self.call.cache
         try:
             if sequences is not None:
                 self._fill(sequences[:, self.call.input_ids.shape[1] : -1].tolist())
         finally:
             self.select(sorted(self._rows))
-            for layer in self._layers:
+            for layer in self.layers:
                 layer.hand_back(self.cursor.shortest)
         return self.call.cache
 

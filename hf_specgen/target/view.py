@@ -7,24 +7,24 @@ exception, and not for other threads. A view is made for each call, so it follow
 import dis
 import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from types import MethodType
+from typing import Any
 
 from torch import nn
 
+from ..kernels import Operators
 from . import stock
 from .hooks import HookWatch, is_users
-
-if TYPE_CHECKING:
-    from ..kernels.cpu.operators import CpuOperators
+from .placement import is_dispatched
 
 
 def can_be_viewed(model: nn.Module) -> bool:
-    """A `forward` set on an instance (accelerate, `torch.compile`) is bound to the original modules."""
+    """A `forward` set on an instance (as by `torch.compile`) is bound to the original modules."""
     return not any(_is_bound(module) and module._modules for module in model.modules())
 
 
-def make_view(model: nn.Module, operators: "CpuOperators | None", watch: HookWatch | None) -> Any:
+def make_view(model: nn.Module, operators: Operators | None, watch: HookWatch | None) -> Any:
     """Without a `watch`, the view is for made-up tokens, and users' hooks are left out."""
     copies: dict[int, nn.Module] = {}
     configs: dict[int, Any] = {}
@@ -51,21 +51,23 @@ def make_view(model: nn.Module, operators: "CpuOperators | None", watch: HookWat
             _forward_pre_hooks=hooks_for(module, module._forward_pre_hooks, before_forward=True),
             _forward_hooks=hooks_for(module, module._forward_hooks, before_forward=False),
         )
-        # Leaves without weights may keep state between calls (dynamic RoPE does), so the original runs.
-        if _is_bound(module) or not (module._modules or module._parameters):
+        if _is_bound(module) or _keeps_state(module):
             state["forward"] = module.forward
             return twin
-        if operators is None:
-            return twin
-        if forward := operators.linear_forward(module):
+        forward = operators.forward_for(module) if operators else None
+        if is_dispatched(module):
+            state["forward"] = partial(module.forward.func, twin)
+            state["_old_forward"] = forward or MethodType(type(module).forward, twin)
+        elif forward:
             state["forward"] = forward
-        elif (
-            _only_looks_up_backend(type(module).forward)
+        if (
+            operators is not None
+            and _only_looks_up_backend(type(module).forward)
             and (config := state.get("config"))
-            and config._attn_implementation == "sdpa"
+            and (name := operators.attention_name(config))
         ):
             if id(config) not in configs:
-                configs[id(config)] = stock.with_attention_backend(config, operators.attention_name)
+                configs[id(config)] = stock.with_attention_backend(config, name)
             state["config"] = configs[id(config)]
         return twin
 
@@ -74,7 +76,13 @@ def make_view(model: nn.Module, operators: "CpuOperators | None", watch: HookWat
 
 def _is_bound(module: nn.Module) -> bool:
     state = vars(module)
-    return "forward" in state or state.get("_compiled_call_impl") is not None
+    return ("forward" in state and not is_dispatched(module)) or state.get("_compiled_call_impl") is not None
+
+
+def _keeps_state(module: nn.Module) -> bool:
+    """Whether a leaf may change itself as it runs, as dynamic RoPE and quantised layers do. Then the original runs."""
+    is_foreign = not type(module).__module__.startswith(("torch.", "transformers."))
+    return not module._modules and (is_foreign or not module._parameters)
 
 
 @cache

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..drafters.base import Settings
-from ..drafters.predictions import Prediction, top_predictions
 from ..drafters.retrieval import RetrievalDrafter
-from ..drafters.retrieval.memory import TOP, RetrievalMemory
+from ..drafters.retrieval.memory import RetrievalMemory
 from ..drafters.retrieval.tables import Context, as_prediction, blend
 from ..drafters.retrieval.warmed import WarmedTable
+from ..predictions import TOP, Prediction, top_predictions
 from ..saving import Contents
 from .corpus import Corpus, Text
 from .job import Job

@@ -24,6 +24,7 @@ class Scored(NamedTuple):
     trees: Sequence[Tree]
     logits: Tensor  # [rows, nodes, vocabulary]
     states: Tensor | None = None  # [rows, nodes, width]: what the output head read, if the verifier asked
+    best: Sequence[Sequence[int]] | None = None  # [rows, nodes]: the highest logit's token, or -1 if that is unclear
 
     def logits_at(self, nodes: list[int]) -> Tensor:
         return self.logits[:, nodes[0]] if len(nodes) == 1 else self.logits[range(len(nodes)), nodes]

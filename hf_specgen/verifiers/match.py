@@ -12,4 +12,8 @@ class MatchVerifier(Verifier):
     """
 
     def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+        if cohort.takes_best and scored.best is not None:
+            tokens = [best[node] for best, node in zip(scored.best, nodes, strict=True)]
+            if min(tokens) >= 0:
+                return tokens
         return cohort.draw(cohort.process(scored.logits_at(nodes)))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
 from hf_specgen.drafters.base import Outcome, Request
-from hf_specgen.drafters.predictions import top_predictions
 from hf_specgen.drafters.retrieval.trust import Trust
+from hf_specgen.predictions import top_predictions
 from hf_specgen.tree import Allowance, Tree
 
 from ..support.tiny import random_prompts

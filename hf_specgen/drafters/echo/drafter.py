@@ -6,12 +6,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from ...models.exit_adapter import ExitAdapter
+from ...predictions import top_predictions
 from ...saving import Contents
 from ...target import layer_count, text_config
 from ...target.split_session import SplitSession
 from ...tree import MAX_NODES, Tree
 from ..base import Request, Settings, Turn
-from ..predictions import top_predictions
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalDrafter
 from .pace import Pace
 from .states import EARLY_TOP, Agreement, EchoState, PathState, RerankState

@@ -4,11 +4,11 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from math import sqrt
 
+from ...predictions import TOP, Prediction
 from ...tree import Allowance, Tree
 from ..base import Outcome, Request
-from ..predictions import Prediction, top_predictions
 from ..retrieval.drafter import RetrievalState
-from ..retrieval.memory import TOP, RetrievalMemory
+from ..retrieval.memory import RetrievalMemory
 from ..retrieval.tables import Context, as_prediction, blend
 from ..retrieval.trust import Evidence, Situation
 
@@ -49,7 +49,7 @@ class EchoState(RetrievalState):
             self._memory.early.add(contexts[node], (tokens[:TOP], probabilities[:TOP]))
 
     def learn(self, outcome: Outcome) -> None:
-        contexts, predictions = outcome.tree.texts_after(self.tail), top_predictions(outcome.logits, TOP)
+        contexts, predictions = outcome.tree.texts_after(self.tail), outcome.predictions
         for node in outcome.path:
             if (early := self._explored.get(contexts[node])) is not None:
                 self._agreement.compared += 1

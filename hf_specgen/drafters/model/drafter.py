@@ -9,11 +9,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from ...predictions import top_predictions
 from ...target import Target, Unsupported, position_limit
 from ...tree import MAX_NODES, TYPICAL_ACCEPTANCE, Allowance, Children, Growth, Path, Tree
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Outcome, Reading, Request, Settings, Turn
-from ..predictions import top_predictions
 from .reader import Reader, Row
 from .vocabulary import Vocabulary
 

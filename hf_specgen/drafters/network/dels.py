@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ...local_heads import LoadedHead
 from ...models.dflash import DFlash
+from ...predictions import Prediction, exact_predictions
 from ...processors import LongShortFusion, Schedule
 from ...saving import Contents
 from ...saving.networks import COUNTS, with_network
 from ...tree import Path
 from ..base import Reading, Settings
-from ..predictions import Prediction, exact_predictions
 from .dflash import DFlashDrafter
 from .forecast import Forecast
 

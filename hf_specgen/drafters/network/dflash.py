@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...models.dflash import Blocks
+from ...predictions import Prediction, exact_predictions
 from ...tree import Path
 from ..base import Reading
-from ..predictions import Prediction, exact_predictions
 from .drafter import NetworkDrafter, NetworkState
 from .forecast import Forecast
 

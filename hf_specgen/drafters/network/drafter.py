@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ...predictions import Prediction
 from ...saving import Contents
 from ...saving.networks import with_network
 from ...target import layer_count
@@ -18,7 +19,6 @@ from ...target.taps import joined
 from ...tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Outcome, Request, Settings, Turn
-from ..predictions import Prediction
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
 from ..retrieval.memory import RetrievalMemory
 from ..retrieval.trust import Trust

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...predictions import Prediction, exact_predictions
 from ...tree import Path
 from ..base import Reading
-from ..predictions import Prediction, exact_predictions
 from .drafter import NetworkDrafter, NetworkState
 from .forecast import Forecast
 

@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ...predictions import Prediction
 from ...tree import Path
 from ..base import Reading
-from ..predictions import Prediction
 
 
 class Forecast(Protocol):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from ...predictions import Prediction
 from ...tree import Children, Path
 from ..acceptance import AcceptanceRates
 from ..base import Outcome
-from ..predictions import Prediction
 from ..retrieval.drafter import MOST_CHILDREN, RetrievalState
 from ..retrieval.tables import as_prediction, blend
 from ..retrieval.trust import Evidence, Situation, Trust

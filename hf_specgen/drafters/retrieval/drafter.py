@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ...predictions import TOP, Prediction
 from ...saving import Contents
 from ...tree import Allowance, Children, Tree, grow_tree
 from ..base import Drafter, DraftState, Outcome, Request, Settings
-from ..predictions import Prediction, top_predictions
-from .memory import LONGEST, PREDICTION_LENGTHS, TOP, RetrievalMemory
+from .memory import LONGEST, PREDICTION_LENGTHS, RetrievalMemory
 from .tables import Context, as_prediction, blend
 from .trust import Evidence, Situation
 
@@ -77,7 +77,7 @@ class RetrievalState(DraftState):
         return blend(self._memory.trust.weigh(*self._gather(context)), MOST_CHILDREN)
 
     def learn(self, outcome: Outcome) -> None:
-        self._learn(outcome, outcome.tree.texts_after(self.tail), top_predictions(outcome.logits, TOP))
+        self._learn(outcome, outcome.tree.texts_after(self.tail), outcome.predictions)
 
     def _learn(self, outcome: Outcome, contexts: list[Context], predictions: list[Prediction]) -> None:
         tree, memory = outcome.tree, self._memory

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...predictions import TOP
 from .packing import pack, unpack
 from .tables import ContextTable, FrequentTokens
 from .trust import Trust
 from .warmed import WarmedTable
 
-TOP = 8
 PREDICTION_LENGTHS = (1, 2, 3)
 SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 10)
 LONGEST = max(SUFFIX_LENGTHS)

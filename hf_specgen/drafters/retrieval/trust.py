@@ -1,6 +1,6 @@
 """How often each kind of evidence is right, learned from the tokens that are emitted."""
 
-from ..predictions import Prediction
+from ...predictions import Prediction
 
 Evidence = dict[str, Prediction]  # by kind
 Situation = tuple[int, ...]

@@ -35,6 +35,10 @@ def vector_lanes() -> int | None:
     return 16 if {"+avx512f", "+avx512bw"} <= features else 8
 
 
+def has_bfloat16_dot() -> bool:
+    return "+avx512bf16" in _features()
+
+
 @cache
 def _features() -> frozenset[str]:
     chosen = numba.config.CPU_FEATURES

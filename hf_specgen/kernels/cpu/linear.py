@@ -16,7 +16,7 @@ from .host import FLOAT32, STORAGE, compile_kernel
 from .simd import add, load, load_half, load_sums, store
 from .tiles import TILE_WIDTHS, multiply_panel, panel_size
 
-SPAN = 4096  # input numbers that a tile works on at a time, so that they stay in the level 1 cache
+SPAN = 16384  # bytes of input that a tile works on at a time, so that they stay in the level 1 cache
 MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
 
 
@@ -25,12 +25,15 @@ def fits(weight: Tensor, lanes: int) -> bool:
     return outputs >= panel_size(lanes) and features > 0 and features % (2 * lanes) == 0
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int) -> Tensor:
-    """`weight` must pass `fits`; it and `bias` are contiguous, with the dtype of `inputs`."""
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, paired: bool = False) -> Tensor:
+    """`weight` must pass `fits`; it and `bias` are contiguous, with the dtype of `inputs`.
+
+    `paired` multiplies bfloat16 numbers as they are, with the dot instruction of AVX512-BF16.
+    """
     outputs, features = weight.shape
     inputs = inputs.contiguous()
     result = inputs.new_empty((*inputs.shape[:-1], outputs))
-    build_linear(weight.dtype, lanes)(
+    build_linear(weight.dtype, lanes, paired)(
         inputs.data_ptr(),
         weight.data_ptr(),
         0 if bias is None else bias.data_ptr(),
@@ -44,15 +47,16 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int) -
 
 
 @cache
-def build_linear(dtype: torch.dtype, lanes: int) -> Callable[..., int]:
+def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., int]:
     storage, itemsize = int(STORAGE[dtype]), dtype.itemsize
     panel, tile_rows, step = panel_size(lanes), len(TILE_WIDTHS[lanes]), 2 * lanes
+    pairs, packed_size = int(paired), 2 if paired else 4
 
     def linear(
         inputs: int, weight: int, bias: int, result: int, all_rows: int, outputs: int, features: int, threads: int
     ) -> int:
         steps, stride = features // step, features * itemsize
-        spans, panels = -(-features * min(all_rows, 4) // SPAN), -(-outputs // panel)
+        spans, panels = -(-features * packed_size * min(all_rows, 4) // SPAN), -(-outputs // panel)
         scratch = np.empty(min(all_rows, MOST_ROWS) * (features + threads * panel * lanes) + 16, np.float32)
         packed = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
 
@@ -65,9 +69,12 @@ def build_linear(dtype: torch.dtype, lanes: int) -> Callable[..., int]:
                 for row in range(height):
                     for index in range(steps):
                         source = inputs + (first_row + top + row) * stride + index * step * itemsize
-                        place = packed + (top * features + index * step * height + row * lanes) * 4
-                        store(place, load_half(source, storage, lanes, 0), FLOAT32)
-                        store(place + height * lanes * 4, load_half(source, storage, lanes, 1), FLOAT32)
+                        place = packed + (top * features + index * step * height) * packed_size + row * lanes * 4
+                        if pairs:
+                            store(place, load(source, FLOAT32, lanes), FLOAT32)
+                        else:
+                            store(place, load_half(source, storage, lanes, 0), FLOAT32)
+                            store(place + height * lanes * 4, load_half(source, storage, lanes, 1), FLOAT32)
 
             for worker in prange(threads):
                 thread = np.int64(worker)
@@ -85,14 +92,14 @@ def build_linear(dtype: torch.dtype, lanes: int) -> Callable[..., int]:
                             operands = (
                                 weight + column * stride + begin * step * itemsize,
                                 stride,
-                                packed + (tile_top * features + begin * step * tile_height) * 4,
+                                packed + (tile_top * features + begin * step * tile_height) * packed_size,
                                 count,
                                 sums + tile_top * panel * lanes * 4,
                                 span > 0,
                                 ahead,
                                 share,
                             )
-                            multiply_panel(storage, lanes, tile_height, operands)
+                            multiply_panel(storage, lanes, pairs, tile_height, operands)
                             ahead += share
                     for done in range(rows):
                         for part in range(0, panel, lanes):
@@ -102,4 +109,4 @@ def build_linear(dtype: torch.dtype, lanes: int) -> Callable[..., int]:
                             store(result + ((first_row + done) * outputs + column + part) * itemsize, values, storage)
         return scratch.size  # keeps `scratch` alive: Numba cannot see it used through its address
 
-    return compile_kernel(linear, storage, lanes)
+    return compile_kernel(linear, storage, lanes, pairs)

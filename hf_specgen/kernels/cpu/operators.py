@@ -11,23 +11,22 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ... import disk_cache
+from ..operators import Operators
 from . import attention, host, linear, routes
 
 FEW_QUERIES = 12  # beyond this, the matrix products of SDPA are faster
 _sdpa = AttentionInterface()["sdpa"]
 
 
-class CpuOperators:
-    """Stand-ins for a model's linear layers and its SDPA attention. Use them inside `running()`."""
+class CpuOperators(Operators):
+    """Stand-ins for a model's linear layers and its SDPA attention."""
 
-    def __init__(self, dtype: torch.dtype, lanes: int, routes_by_rows: list[routes.Route]) -> None:
-        self._dtype, self._lanes, self._routes = dtype, lanes, routes_by_rows
-        # Where widening or our kernel beats stock on long inputs, 16-bit arithmetic is emulated.
-        emulated = dtype != torch.float32 and not (
-            routes_by_rows[-1] is nn.functional.linear or isinstance(routes_by_rows[-1], routes.Prepacked)
-        )
-        self.attention_name = f"hf_specgen_cpu_{lanes}{'_widened' * emulated}"
-        AttentionInterface.register(self.attention_name, partial(_attend, lanes=lanes, widen=emulated))
+    def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, routes.Route], names: list[str]) -> None:
+        self._dtype, self._lanes, self._routes = dtype, lanes, [available[name] for name in names]
+        # Where the product is widened even for long inputs, 16-bit arithmetic is emulated.
+        emulated = dtype != torch.float32 and names[-1] in ("kernel", "widened")
+        self._attention_name = f"hf_specgen_cpu_{lanes}{'_widened' * emulated}"
+        AttentionInterface.register(self._attention_name, partial(_attend, lanes=lanes, widen=emulated))
 
     @classmethod
     def for_model(cls, model: nn.Module, dtype: torch.dtype, prepack: bool) -> "CpuOperators | None":
@@ -35,21 +34,25 @@ class CpuOperators:
         if lanes is None or dtype not in host.STORAGE:
             return None
         layers: list[Any] = [module for module in model.modules() if _is_plain_linear(module, dtype, lanes)]
-        available = routes.available_routes(dtype, lanes, prepack)
+        resident = [layer.weight for layer in layers if not layer.weight.is_meta]
+        # Offloaded weights are new tensors in every pass, so a packed copy would be made each time.
+        available = routes.available_routes(dtype, lanes, prepack and len(resident) == len(layers))
         if not layers:
-            return cls(dtype, lanes, [available["stock"]] * len(routes.RACED_ROWS))
-        shapes = sorted(tuple(layer.weight.shape) for layer in layers)
+            return cls(dtype, lanes, available, ["stock"] * len(routes.RACED_ROWS))
+        shapes = sorted((*layer.weight.shape, layer.weight.is_meta) for layer in layers)
         with host.kernel_threads():
             winners = disk_cache.remembered(
                 "linear",
                 [str(dtype), lanes, shapes, sorted(available), host.source_digest()],
-                lambda: routes.race(layers, available),
+                lambda: routes.race(resident if len(resident) > 1 else _stand_ins(layers[0].weight), available),
                 valid=lambda names: len(names) == len(routes.RACED_ROWS) and set(names) <= set(available),
             )
-        return cls(dtype, lanes, [available[name] for name in winners])
+        return cls(dtype, lanes, available, winners)
+
+    def attention_name(self, config: Any) -> str | None:
+        return self._attention_name if config._attn_implementation == "sdpa" else None
 
     def usable(self) -> bool:
-        """Called before each request, since weights and the process may have changed."""
         for route in set(self._routes):
             if isinstance(route, routes.Prepacked):
                 route.drop_stale()
@@ -58,32 +61,45 @@ class CpuOperators:
     def running(self) -> AbstractContextManager[None]:
         return host.kernel_threads()
 
-    def linear_forward(self, module: Any) -> Callable[[Tensor], Tensor] | None:
-        """A faster `forward` for this module, or None if it is not a linear layer that we can run."""
+    def forward_for(self, module: Any) -> Callable[[Tensor], Tensor] | None:
         if not _is_plain_linear(module, self._dtype, self._lanes):
             return None
-        weight, bias, features = module.weight, module.bias, module.weight.shape[1]
-        parameters, address = module._parameters, weight.data_ptr()
-        dtype, by_rows, last = self._dtype, self._routes, len(self._routes) - 1
+        features, parameters, address = module.weight.shape[1], module._parameters, module.weight.data_ptr()
+        dtype, lanes, by_rows, last = self._dtype, self._lanes, self._routes, len(self._routes) - 1
 
         def forward(input: Tensor) -> Tensor:
-            # The kernel trusts its addresses, and the model may have been cast or moved since.
-            moved = parameters["weight"].data_ptr() != address or (bias is not None and bias.dtype != dtype)
-            if moved or input.dtype != dtype or input.shape[-1] != features or not input.is_cpu:
-                return nn.functional.linear(input, module.weight, module.bias)
-            rows = input.numel() // features
-            return by_rows[bisect_left(routes.RACED_ROWS, rows, hi=last)](input, weight, bias)
+            weight, bias = parameters["weight"], parameters.get("bias")
+            # The kernel trusts its addresses, and the weights may have been cast, moved or fetched since.
+            same = address != 0 and weight.data_ptr() == address and (bias is None or bias.dtype == dtype)
+            if (
+                (same or (_is_plain_linear(module, dtype, lanes, ("cpu",)) and weight.shape[1] == features))
+                and input.dtype == dtype
+                and input.shape[-1] == features
+                and input.is_cpu
+            ):
+                return by_rows[bisect_left(routes.RACED_ROWS, input.numel() // features, hi=last)](input, weight, bias)
+            return nn.functional.linear(input, weight, bias)
 
         return forward
 
 
-def _is_plain_linear(module: Any, dtype: torch.dtype, lanes: int) -> bool:
+def _stand_ins(like: Tensor) -> list[Tensor]:
+    """To race on, where no weights stay in memory."""
+    return [torch.ones((min(len(like), 4096), like.shape[1]), dtype=like.dtype) for _ in range(4)]
+
+
+def _is_plain_linear(module: Any, dtype: torch.dtype, lanes: int, places: tuple[str, ...] = ("cpu", "meta")) -> bool:
     """Subclasses and tensor subclasses (quantised, sharded) have arithmetic of their own."""
     return (
         type(module) is nn.Linear
         and all(
             tensor is None
-            or (type(tensor) is nn.Parameter and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous())
+            or (
+                type(tensor) is nn.Parameter
+                and tensor.device.type in places
+                and tensor.dtype == dtype
+                and tensor.is_contiguous()
+            )
             for tensor in (module.weight, module.bias)
         )
         and (module.bias is None or module.bias.shape == module.weight.shape[:1])

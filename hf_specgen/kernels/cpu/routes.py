@@ -7,15 +7,17 @@ from functools import partial
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
+from . import host
 from .linear import linear
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 RACED_ROWS = (1, 4, 16, 64, 256)
-HANDICAP = 1.1  # a rival must beat our kernel by more than timing noise
+OURS = {"kernel", "paired"}
+HANDICAP = 1.1  # a rival must beat our kernels by more than timing noise
 HOPELESS = 3.0
 WIDENED_NUMBERS = 1 << 21  # per block of weights: 8 MiB of float32
 
@@ -59,6 +61,8 @@ def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str,
     routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes), "stock": functional.linear}
     if dtype != torch.float32:
         routes["widened"] = widened
+    if dtype == torch.bfloat16 and lanes == 16 and host.has_bfloat16_dot():
+        routes["paired"] = partial(linear, lanes=lanes, paired=True)
     if prepack:
         try:
             Prepacked()(torch.zeros(2, 32, dtype=dtype), torch.zeros(32, 32, dtype=dtype), None)
@@ -68,17 +72,18 @@ def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str,
     return routes
 
 
-def race(layers: Sequence[nn.Linear], routes: dict[str, Route]) -> list[str]:
+def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
     """The winner for each of `RACED_ROWS`, on the model's own weights."""
     by_shape = defaultdict(list)
-    for layer in layers:
-        by_shape[layer.weight.shape].append(layer.weight)
+    for weight in all_weights:
+        by_shape[weight.shape].append(weight)
     # A shape that occurs once is the output head: slow to time, and a small part of a pass.
     groups = [weights for weights in by_shape.values() if len(weights) > 1] or list(by_shape.values())
     for weights in groups:  # pages the weights in, compiles and packs, outside the timings
         for weight in weights:
             _time(routes.get("prepacked", routes["kernel"]), weight, 1)
-        _time(routes["kernel"], weights[0], 1)
+        for name in routes.keys() & OURS:
+            _time(routes[name], weights[0], 1)
 
     winners, running, turn = [], dict(routes), 0
     for rows in RACED_ROWS:
@@ -87,7 +92,7 @@ def race(layers: Sequence[nn.Linear], routes: dict[str, Route]) -> list[str]:
             for name, route in running.items():
                 turn += 1  # other weights each time, so that they come from memory as in a real pass
                 samples[name].append(sum(len(group) * _time(route, group[turn % len(group)], rows) for group in groups))
-        typical = {name: median(times) * (1 if name == "kernel" else HANDICAP) for name, times in samples.items()}
+        typical = {name: median(times) * (1 if name in OURS else HANDICAP) for name, times in samples.items()}
         winners.append(min(typical, key=typical.__getitem__))
         if rows >= 16:  # only widening catches up after this
             limit = HOPELESS * typical[winners[-1]]

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .simd import emits
-from .vectors import F32, I64, Storage, Vectors
+from .vectors import BF16, F32, I64, Storage, Vectors
 
 CACHE_LINE = 64
 # By register width: the weight rows in a tile of 1, 2, ... input rows. Sums and weights fill the
@@ -24,7 +24,7 @@ def panel_size(lanes: int) -> int:
 class Operands(NamedTuple):
     weights: ir.Value  # address of the first weight
     stride: ir.Value  # bytes from one weight row to the next
-    inputs: ir.Value  # address of float32 [steps, 2, rows, lanes]
+    inputs: ir.Value  # address of float32 [steps, 2, rows, lanes] or, if paired, of bfloat16 [steps, rows, 2 * lanes]
     steps: ir.Value  # each covers 2 * lanes numbers of every row
     sums: ir.Value  # address of float32 [rows, panel, lanes]
     resume: ir.Value  # add to `sums` instead of starting from zero
@@ -32,7 +32,7 @@ class Operands(NamedTuple):
     ahead_size: ir.Value  # bytes of them to request meanwhile
 
 
-def _emit_tile(v: Vectors, storage: Storage, lanes: int, rows: int, width: int, at: Operands) -> None:
+def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int, width: int, at: Operands) -> None:
     build, vector_size = v.builder, lanes * 4
     cells = [(row, column) for row in range(rows) for column in range(width)]
     homes = {(r, c): v.offset(at.sums, (r * panel_size(lanes) + c) * vector_size) for r, c in cells}
@@ -50,14 +50,20 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, rows: int, width: int, 
         for line in range(0, width * step_size, CACHE_LINE):
             v.prefetch(v.offset(ahead, line))
         along = build.mul(step.index, I64(step_size))
-        inputs = build.add(at.inputs, build.mul(step.index, I64(2 * rows * vector_size)))
-        for half in range(2):
-            weights = [v.load_half(build.add(start, along), storage, lanes, half) for start in starts]
+        halves = 1 if paired else 2
+        inputs = build.add(at.inputs, build.mul(step.index, I64(halves * rows * vector_size)))
+        for half in range(halves):
+            places = [build.add(start, along) for start in starts]
+            weights = [
+                v.read(to, BF16, 2 * lanes) if paired else v.load_half(to, storage, lanes, half) for to in places
+            ]
             for row in range(rows):
-                values = v.read(v.offset(inputs, (half * rows + row) * vector_size), F32, lanes)
+                place = v.offset(inputs, (half * rows + row) * vector_size)
+                values = v.read(place, BF16, 2 * lanes) if paired else v.read(place, F32, lanes)
                 for column, weight in enumerate(weights):
-                    cell_sum = sums[row, column]
-                    build.store(v.call("fma", weight, values, build.load(cell_sum)), cell_sum)
+                    so_far = build.load(sums[row, column])
+                    more = v.dot_pairs(so_far, weight, values) if paired else v.call("fma", weight, values, so_far)
+                    build.store(more, sums[row, column])
             v.fence()
 
     for cell in cells:
@@ -65,11 +71,11 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, rows: int, width: int, 
 
 
 @intrinsic(prefer_literal=True)
-def multiply_panel(_: Any, storage: Any, lanes: Any, rows: Any, operands: Any) -> Any:
+def multiply_panel(_: Any, storage: Any, lanes: Any, paired: Any, rows: Any, operands: Any) -> Any:
     """Lane-wise dot products of `rows` inputs with one panel. `operands` is laid out as `Operands`."""
     kind, size = Storage(storage.literal_value), lanes.literal_value
 
-    def emit(v: Vectors, _storage: Any, _lanes: Any, rows: ir.Value, operands: ir.Value) -> None:
+    def emit(v: Vectors, _storage: Any, _lanes: Any, _paired: Any, rows: ir.Value, operands: ir.Value) -> None:
         build = v.builder
         panel = Operands(*cgutils.unpack_tuple(build, operands))
         for height, width in enumerate(TILE_WIDTHS[size], start=1):
@@ -84,6 +90,6 @@ def multiply_panel(_: Any, storage: Any, lanes: Any, rows: Any, operands: Any) -
                         ahead=build.add(panel.ahead, build.mul(tile.index, share)),
                         ahead_size=share,
                     )
-                    _emit_tile(v, kind, size, height, width, part)
+                    _emit_tile(v, kind, size, bool(paired.literal_value), height, width, part)
 
-    return emits(types.void(storage, lanes, types.int64, operands), emit)
+    return emits(types.void(storage, lanes, paired, types.int64, operands), emit)

@@ -10,6 +10,16 @@ from numba.core import cgutils
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
+class _BrainFloat(ir.Type):
+    """LLVM's `bfloat`, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BrainFloat()
+
+
 class Storage(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = 1
@@ -49,6 +59,12 @@ class Vectors:
         signature = ir.FunctionType(kind, [kind] * len(arguments))
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{kind.count}f32")
         return self.builder.call(function, arguments)
+
+    def dot_pairs(self, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Adds to each of 16 sums the products of two neighbouring bfloat16 numbers. It needs AVX512-BF16."""
+        signature = ir.FunctionType(sums.type, [sums.type, left.type, right.type])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
+        return self.builder.call(function, [sums, left, right])
 
     def load(self, address: ir.Value, storage: Storage, count: int) -> ir.Value:
         floats = ir.VectorType(F32, count)

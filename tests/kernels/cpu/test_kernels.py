@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hf_specgen.kernels import reference
-from hf_specgen.kernels.cpu import attention, linear, routes
+from hf_specgen.kernels.cpu import attention, host, linear, routes
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 every_variant = pytest.mark.parametrize(("dtype", "lanes"), [(dtype, lanes) for dtype in DTYPES for lanes in (8, 16)])
@@ -22,7 +22,16 @@ def assert_rounded(found, exact):
     torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(found.dtype).eps / 2 + 1e-6, atol=2e-4)
 
 
-@every_variant
+needs_dot = pytest.mark.skipif(not host.has_bfloat16_dot(), reason="needs AVX512-BF16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "variant"),
+    [
+        *((dtype, {"lanes": lanes}) for dtype in DTYPES for lanes in (8, 16)),
+        pytest.param(torch.bfloat16, {"lanes": 16, "paired": True}, marks=needs_dot),
+    ],
+)
 @shared_fixture
 @given(
     rows=st.integers(1, 18) | st.integers(70, 150),
@@ -30,12 +39,12 @@ def assert_rounded(found, exact):
     steps=st.integers(1, 70),
     biased=st.booleans(),
 )
-def test_linear(dtype, lanes, rows, outputs, steps, biased):
+def test_linear(dtype, variant, rows, outputs, steps, biased):
     inputs, weight = normal(0, dtype, 1, rows, 32 * steps), normal(1, dtype, outputs, 32 * steps)
     bias = normal(2, dtype, outputs) if biased else None
-    found = linear.linear(inputs, weight, bias, lanes=lanes)
+    found = linear.linear(inputs, weight, bias, **variant)
     assert_rounded(found, reference.linear(inputs, weight, bias))
-    assert torch.equal(found[:, -1:], linear.linear(inputs[:, -1:], weight, bias, lanes=lanes))
+    assert torch.equal(found[:, -1:], linear.linear(inputs[:, -1:], weight, bias, **variant))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -104,4 +113,4 @@ def test_a_packed_copy_follows_its_weight():
 def test_the_race_picks_the_fastest_route_for_each_size(monkeypatch):
     monkeypatch.setattr(routes, "_time", lambda route, _weight, rows: route(rows))
     costs = {"kernel": lambda rows: 1 + rows, "stock": lambda rows: 1.9 * rows, "widened": lambda rows: 30 + rows / 4}
-    assert routes.race([torch.nn.Linear(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]
+    assert routes.race([torch.zeros(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]

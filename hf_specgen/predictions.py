@@ -1,11 +1,36 @@
 """A model's likeliest next tokens, as plain Python numbers."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 Prediction = tuple[tuple[int, ...], tuple[float, ...]]  # tokens, likeliest first, and their probabilities
+TOP = 8
 BLOCK = 128
 POOL = 24  # the tokens beyond these hold too little of a good model's probability to be worth summing
+
+
+class Glance(NamedTuple):
+    """All that most rounds need of one row's logits, for each node."""
+
+    best: list[int]  # what `argmax` gives; -1 where too many tie, or one is not a number
+    predictions: list[Prediction]
+
+    @classmethod
+    def of_rows(cls, logits: Tensor) -> list["Glance"]:
+        """From [rows, nodes, vocabulary], in one transfer. Float32 holds tokens exactly up to 16 million."""
+        rows, nodes, size = logits.shape
+        values, tokens = _largest(logits.flatten(0, 1), POOL)
+        values, top = values.float(), min(TOP, size)
+        best = tokens.where(values == values[:, :1], size).amin(dim=1, keepdim=True)
+        best = best.where(values[:, :1] > values[:, -1:], -1)
+        chances = values.softmax(dim=-1)[:, :top].nan_to_num()
+        packed = torch.cat([best.float(), tokens[:, :top].float(), chances], dim=1).cpu().numpy()
+        whole = packed[:, : top + 1].astype(int).tolist()
+        found = [(tuple(one[1:]), tuple(two)) for one, two in zip(whole, packed[:, top + 1 :].tolist(), strict=True)]
+        firsts = range(0, rows * nodes, nodes)
+        return [cls([one[0] for one in whole[at : at + nodes]], found[at : at + nodes]) for at in firsts]
 
 
 def top_predictions(logits: Tensor, count: int) -> list[Prediction]:

@@ -9,7 +9,7 @@ import torch
 from hf_specgen import load_drafter
 from hf_specgen.kernels.cpu import attention, linear, routes
 
-from ..support.tiny import random_prompts, tiny_model
+from ...support.tiny import random_prompts, tiny_model
 
 OPTIONS = {**random_prompts([20]), "max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
 
@@ -84,7 +84,7 @@ def test_compiled_code_is_reused_and_threads_can_share_the_fallback_pool():
                 return linear.linear(torch.ones(9, 512), torch.ones(999, 512), None, lanes=8).mean().item()
 
         assert set(ThreadPoolExecutor(4).map(run, range(200))) == {512}
-        assert linear.build_linear(torch.float32, 8).stats.cache_hits
+        assert linear.build_linear(torch.float32, 8, False).stats.cache_hits
     """
     run_fresh(code, NUMBA_THREADING_LAYER="workqueue")
 
@@ -108,12 +108,12 @@ def test_the_avx512_tiles_compile_to_wide_registers(tmp_path):
 
         assert host.vector_lanes() == 16
 
-        @numba.njit("void(int64, Tuple((int64, int64, int64, int64, int64, boolean, int64, int64)))")
-        def panel(rows, operands):
-            tiles.multiply_panel(1, 16, rows, operands)
-
-        lines = [line for line in panel.inspect_asm(panel.signatures[0]).splitlines() if "vfmadd" in line]
-        assert lines and all("zmm" in line and "rsp" not in line for line in lines)
+        signature = "void(int64, Tuple((int64, int64, int64, int64, int64, boolean, int64, int64)))"
+        widened = numba.njit(signature)(lambda rows, operands: tiles.multiply_panel(1, 16, 0, rows, operands))
+        paired = numba.njit(signature)(lambda rows, operands: tiles.multiply_panel(1, 16, 1, rows, operands))
+        for panel, name in ((widened, "vfmadd"), (paired, "vdpbf16ps")):
+            lines = [line for line in panel.inspect_asm(panel.signatures[0]).splitlines() if name in line]
+            assert lines and all("zmm" in line and "rsp" not in line for line in lines)
     """
-    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw"
-    run_fresh(code, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512bf16"
+    run_fresh(code, NUMBA_CPU_NAME="cooperlake", NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))

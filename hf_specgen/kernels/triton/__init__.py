@@ -1,0 +1,1 @@
+"""Tree attention for CUDA devices."""

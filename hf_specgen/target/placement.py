@@ -1,0 +1,34 @@
+"""Where a model runs, and what accelerate and `torch.compile` have done to its modules."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def input_device(model: Any) -> torch.device:
+    """Where tokens go in. If the first weights are offloaded, `model.device` is only "meta"."""
+    if (device := model.device).type != "meta":
+        return device
+    places = (getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules())
+    return torch.device(next((place for place in places if place is not None), "cpu"))
+
+
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether accelerate wraps the class's own `forward`, to fetch weights or move inputs, and nothing else does."""
+    state = vars(module)
+    forward, inner = state.get("forward"), state.get("_old_forward")
+    return (
+        isinstance(forward, partial)
+        and forward.func.__module__ == "accelerate.hooks"
+        and getattr(inner, "__func__", None) is type(module).forward
+    )
+
+
+def is_compiled(model: nn.Module) -> bool:
+    states = (vars(module) for module in model.modules())
+    return any(
+        state.get("_compiled_call_impl") is not None or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
+        for state in states
+    )
