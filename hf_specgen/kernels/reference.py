@@ -9,6 +9,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias.double()
 
 
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return inputs.double() / (inputs.double().square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None = None
 ) -> Tensor:

@@ -73,11 +73,11 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
-def compile_kernel(function: Callable[..., Any], *variant: int) -> Callable[..., Any]:
+def compile_kernel(function: Callable[..., Any], *variant: int, parallel: bool = True) -> Callable[..., Any]:
     """Compile on first call, and keep the machine code on disk."""
     # Numba names its cache files after the function and watches only the function's own file.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), source_digest()])
-    options: dict[str, Any] = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"parallel": parallel, "nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # no folder can be written

@@ -12,14 +12,14 @@ from transformers import AttentionInterface
 
 from ... import disk_cache
 from ..operators import Operators
-from . import attention, host, linear, routes
+from . import attention, host, linear, norm, routes
 
 FEW_QUERIES = 12  # beyond this, the matrix products of SDPA are faster
 _sdpa = AttentionInterface()["sdpa"]
 
 
 class CpuOperators(Operators):
-    """Stand-ins for a model's linear layers and its SDPA attention."""
+    """Stand-ins for a model's linear layers, its RMS norms and its SDPA attention."""
 
     def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, routes.Route], names: list[str]) -> None:
         self._dtype, self._lanes, self._routes = dtype, lanes, [available[name] for name in names]
@@ -61,9 +61,29 @@ class CpuOperators(Operators):
     def running(self) -> AbstractContextManager[None]:
         return host.kernel_threads()
 
-    def forward_for(self, module: Any) -> Callable[[Tensor], Tensor] | None:
-        if not _is_plain_linear(module, self._dtype, self._lanes):
-            return None
+    def forward_for(self, module: Any) -> Callable[..., Tensor] | None:
+        if _is_plain_linear(module, self._dtype, self._lanes):
+            return self._linear(module)
+        return self._norm(module) if norm.is_plain_norm(module, self._dtype, self._lanes) else None
+
+    def _norm(self, module: Any) -> Callable[..., Tensor]:
+        parameters, address, size = module._parameters, module.weight.data_ptr(), len(module.weight)
+        dtype, lanes, epsilon = self._dtype, self._lanes, module.variance_epsilon
+
+        def forward(hidden_states: Tensor) -> Tensor:
+            weight = parameters["weight"]
+            if (
+                weight.data_ptr() == address
+                and hidden_states.dtype == dtype
+                and hidden_states.shape[-1] == size
+                and hidden_states.is_cpu
+            ):
+                return norm.rms_norm(hidden_states, weight, epsilon, lanes=lanes)
+            return type(module).forward(module, hidden_states)
+
+        return forward
+
+    def _linear(self, module: Any) -> Callable[[Tensor], Tensor]:
         features, parameters, address = module.weight.shape[1], module._parameters, module.weight.data_ptr()
         dtype, lanes, by_rows, last = self._dtype, self._lanes, self._routes, len(self._routes) - 1
 

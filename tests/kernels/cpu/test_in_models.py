@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_specgen import load_drafter
-from hf_specgen.kernels.cpu import attention, linear, routes
+from hf_specgen.kernels.cpu import attention, linear, norm, routes
 
 from ...support.tiny import random_prompts, tiny_model
 
@@ -20,7 +20,7 @@ def launches(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_SPECGEN_CACHE", str(tmp_path))
     monkeypatch.setattr(routes, "race", lambda *_: ["kernel"] * 5)
     seen = set()
-    for module, name in ((linear, "build_linear"), (attention, "build_attention")):
+    for module, name in ((linear, "build_linear"), (attention, "build_attention"), (norm, "build_norm")):
         build = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *key, build=build, name=name: seen.add(name) or build(*key))
     return seen
@@ -32,7 +32,7 @@ def test_the_kernels_run_and_give_the_models_logits(launches, dtype, tolerance):
     drafter = load_drafter(model, budget=6)
     launches.clear()
     output = model.generate(**OPTIONS, assistant_model=drafter)
-    assert launches == {"build_linear", "build_attention"}
+    assert launches == {"build_linear", "build_attention", "build_norm"}
     expected = model(output.sequences[:, :-1]).logits[0, 19:].float()
     torch.testing.assert_close(torch.cat(output.logits), expected, atol=tolerance, rtol=0)
 

@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hf_specgen.kernels import reference
-from hf_specgen.kernels.cpu import attention, host, linear, routes
+from hf_specgen.kernels.cpu import attention, host, linear, norm, routes
+
+from ...support.tiny import tiny_model
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 every_variant = pytest.mark.parametrize(("dtype", "lanes"), [(dtype, lanes) for dtype in DTYPES for lanes in (8, 16)])
@@ -75,6 +77,20 @@ def test_attention(dtype, lanes, batch, group, queries, keys, masks):
     assert attention.fits(query, key, value, given_mask, lanes)
     found = attention.attention(query, key, value, given_mask, 0.4, lanes=lanes)
     assert_rounded(found, reference.attention(query, key, value, mask, 0.4))
+
+
+@every_variant
+def test_rms_norm(dtype, lanes):
+    inputs, weight = normal(0, dtype, 2, 48, 3).mT * 100, normal(1, dtype, 48)
+    inputs[0, 0], inputs[0, 1] = 0, inputs[0, 1] / 500
+    found, exact = norm.rms_norm(inputs, weight, 0.01, lanes=lanes), reference.rms_norm(inputs, weight, 0.01)
+    torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps + 1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "is_plain"), [("llama", True), ("qwen3", True), ("gemma2", False), ("olmo2", False)])
+def test_only_norms_that_compute_the_same_are_replaced(kind, is_plain):
+    module = tiny_model(kind).model.norm.bfloat16()
+    assert norm.is_plain_norm(module, torch.bfloat16, 8) == is_plain
 
 
 def test_layouts_that_the_kernels_cannot_read_are_refused():
