@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,13 @@ class PassCost:
         return len(cost.sizes) == len(cost.seconds) > 1 and min(cost.seconds) > 0 <= min(
             cost.per_context, cost.per_pair
         )
+
+    def in_steps(self, widths: Sequence[int]) -> "PassCost":
+        """Where each pass is filled up to the next of these widths."""
+        timed = dict(zip(self.sizes, self.seconds, strict=True))
+        sizes = sorted({*self.sizes, *(width + 1 for width in widths if width < self.sizes[-1])})
+        filled = [min(min(width for width in widths if width >= size), self.sizes[-1]) for size in sizes]
+        return replace(self, sizes=sizes, seconds=[timed[size] for size in filled])
 
     def of_widths(self, most: int, rows: int, context: int) -> NDArray[np.float64]:
         """Seconds for 1 to `most` nodes in each of `rows` rows."""

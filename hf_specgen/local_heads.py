@@ -28,7 +28,7 @@ class LoadedHead:
     def of(cls, saved: Contents, source: str) -> "LoadedHead | None":
         if (network := saved_network(saved, "local_head", source)) is None:
             return None
-        tuned = {name: saved.options[name] for name in ("alpha", "beta") if name in saved.options}
+        tuned: dict[str, Any] = {name: saved.options[name] for name in ("alpha", "beta") if name in saved.options}
         return cls(network, saved.tensors.get(COUNTS), tuned)
 
     @property

@@ -63,7 +63,7 @@ def _layers_on_disk(kind: Any, config: Any, device: torch.device) -> dict[str, A
     with torch.device("meta"):
         skeleton = kind.from_config(config)
     stacks = [name for name, module in skeleton.named_modules() if isinstance(module, torch.nn.ModuleList)]
-    place = "cpu" if device.type == "cpu" else device
+    place = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"  # safetensors takes only names
 
     def places(name: str, module: torch.nn.Module) -> dict[str, Any]:
         if name in stacks or not any(stack.startswith(f"{name}.".lstrip(".")) for stack in stacks):

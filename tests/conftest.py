@@ -20,6 +20,11 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # two workers share the machine, and tiny models gain nothing from threads
 
 
+def pytest_configure(config):
+    # In pyproject.toml, this would import the package before tests/__init__.py has run.
+    config.addinivalue_line("filterwarnings", "error::hf_specgen.FallbackWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

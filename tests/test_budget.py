@@ -57,6 +57,11 @@ def test_trees_grow_past_the_usual_limit_where_such_passes_were_timed_and_are_ch
         assert budget.width([[bush.first(nodes)]]) == width
 
 
+def test_passes_that_are_filled_up_cost_as_much_as_full_ones():
+    cost = PassCost([1, 2, 4, 6, 8, 12], [1.0, 2.0, 4.0, 6.0, 8.0, 12.0], 0, 0).in_steps((1, 4, 8, 16))
+    assert cost.of_widths(10, 1, 0).tolist() == [1, 4, 4, 4, 8, 8, 8, 8, 12, 12]
+
+
 def test_it_drafts_nothing_where_every_row_costs_a_pass():
     assert set(simulate(PROPORTIONAL, 0.9, 0.9)[1]) == {1}
 

@@ -93,7 +93,8 @@ def share_outside_model(model: Any, tokenizer: Any, max_new_tokens: int, prepack
     """Of the decoding time with the default drafter, what goes to drafting and bookkeeping."""
     drafter, inside, decoding = load_drafter(model, prepack=prepack), 0.0, 0.0
     for question in sample_questions(read_questions(BUILT_IN), 1, 0):
-        arguments = generate_arguments(model, tokenizer, [encode(tokenizer, question.turns[:1])], max_new_tokens, 0)
+        prompt = encode(tokenizer, question.turns[:1])[-position_limit(model) // 2 :]
+        arguments = generate_arguments(model, tokenizer, [prompt], max_new_tokens, 0)
         starts, ends = _pass_times(model, arguments | {"assistant_model": drafter})
         decoding += perf_counter() - ends[0]
         inside += sum(ends[1:]) - sum(starts[1:])

@@ -69,7 +69,8 @@ def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A plain layer around these very tensors."""
     layer = nn.Linear(1, 1, bias=False, device="meta")
     for name, tensor in (("weight", weight), ("bias", bias)):
-        keep = tensor is None or isinstance(tensor, nn.Parameter)
-        setattr(layer, name, tensor if keep else nn.Parameter(tensor, requires_grad=False))
+        if tensor is not None and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(layer, name, tensor)
     layer.out_features, layer.in_features = weight.shape
     return layer

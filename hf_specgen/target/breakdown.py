@@ -33,7 +33,8 @@ class Breakdown:
         for module in session.model.modules():
             if part := HEAD if module is head else _part(module):
                 vars(module)["forward"] = partial(self._timed, part, module.forward)
-        for layer in session.layers if isinstance(session, TreeSession) else ():
+        layers: Any = session.layers if isinstance(session, TreeSession) else ()
+        for layer in layers:
             vars(layer)["update"] = partial(self._timed, CACHE, layer.update)
 
     def of_pass(self, tree: Tree) -> dict[str, float]:

@@ -14,6 +14,7 @@ from .tree_cache import FixedLayer
 from .tree_session import Pass, TreeSession
 
 WIDTHS = (1, 4, 8, 16, 32, 64, MAX_NODES)
+MOST_GRAPHS = 128  # the compiler's own limit of 8 is hardly more than the widths
 COLUMN_STEP = 256
 EXPECTED_TOKENS = 1024  # room for more is made when they come, since every pass attends to all of it
 
@@ -44,7 +45,9 @@ class FixedSession(TreeSession):
             layer.reserve(self._columns)
 
     def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
-        return Scores(super().score(trees, start, last_only).logits.clone())  # a graph's next replay overwrites them
+        with torch._dynamo.config.patch(recompile_limit=max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)):
+            logits = super().score(trees, start, last_only).logits
+        return Scores(logits.clone())  # a graph's next replay overwrites them
 
     def _place(self, plan: Pass) -> Pass:
         (rows, nodes), cursor = plan.tokens.shape, self.cursor

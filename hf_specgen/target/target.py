@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,7 +18,7 @@ from ..machine import device_name
 from . import capabilities, stock
 from .capabilities import Unsupported
 from .chain_session import ChainSession
-from .fixed_session import FixedSession
+from .fixed_session import WIDTHS, FixedSession
 from .hooks import HookWatch, unwatched_hooks
 from .layers import decoder_layers
 from .placement import input_device, is_compiled
@@ -108,7 +109,8 @@ class Target:
             session = self._session(kind, self._own_call(tokens[:2], call))
             session.prefill()
             session.keep([[0]])
-            return asdict(measure_pass_cost(session, tokens))
+            cost = measure_pass_cost(session, tokens)
+            return asdict(cost.in_steps(WIDTHS) if kind is FixedSession else cost)
 
         def recall() -> PassCost:
             key = [kind.__name__, self._identity, self.model.config.to_json_string()]
@@ -189,7 +191,12 @@ class Target:
         known = _findings.setdefault(self.model, {})
         key = (name, self._identity)
         if key not in known:
-            with _finding, torch.no_grad():
+            # Made-up passes are not worth compiling, and a CUDA graph would overwrite the outputs that they compare.
+            with (
+                _finding,
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager") if self._compiled else nullcontext(),
+            ):
                 if key not in known:
                     known[key] = find()
         return known[key]

@@ -119,7 +119,7 @@ class FixedLayer(TreeLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         assert self._cursor.index is not None
-        rows, columns = self._cursor.index
+        rows, columns = (part.to(key_states.device) for part in self._cursor.index)
         for buffer, states in zip(self._buffers, (key_states, value_states), strict=True):
             buffer[rows, :, columns] = states.transpose(1, 2)
         keys, values = self._buffers

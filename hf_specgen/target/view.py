@@ -7,7 +7,7 @@ exception, and not for other threads. A view is made for each call, so it follow
 import dis
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -56,7 +56,7 @@ def make_view(model: nn.Module, operators: Operators | None, watch: HookWatch | 
             return twin
         forward = operators.forward_for(module) if operators else None
         if is_dispatched(module):
-            state["forward"] = partial(module.forward.func, twin)
+            state["forward"] = update_wrapper(partial(module.forward.func, twin), module._old_forward)
             state["_old_forward"] = forward or MethodType(type(module).forward, twin)
         elif forward:
             state["forward"] = forward

@@ -101,7 +101,7 @@ class FitEnsembleHead(Recipe):
 
     @torch.no_grad()
     def _meet_limit(self) -> None:
-        self.offset += shift_within(self._goal.divergence, self._scores(), self._seen) / GAIN
+        self.offset.add_(shift_within(self._goal.divergence, self._scores(), self._seen) / GAIN)
 
     def _head(self) -> EnsembleHead:
         slopes = self.direction.detach() / self._scale

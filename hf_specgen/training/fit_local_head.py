@@ -88,13 +88,14 @@ class FitLocalHead(Recipe):
 
     @torch.no_grad()
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
-        reads = (
+        reads: Any = (
             self.head.embed_down_proj.weight
             if self.head.config.state_size is None
             else self.head.prefix_gru.weight_ih_l0
         )
         reads *= self._gain
-        self._gain, options = 1.0, {}
+        self._gain = 1.0
+        options: dict[str, Any] = {}
         if self._dflash is not None:
             options, figures = tune_fusion(self.job, self.corpus.held_out, self._dflash, self.head, self._counts)
             training["held_out"].update(figures)

@@ -101,13 +101,13 @@ class Request:
             return self._echo(model, saved_dtype, name)
         lend(model)
         if self.method == "dels":
-            return partial(
-                FitLocalHead, head=self.head or HEADS[0], dflash=self.dflash and _network(model, self.dflash)
-            )
+            dflash = _network(model, self.dflash) if self.dflash else None
+            return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
         target = Target(model)
         if target.warm_up(timed=False) or not target.can_tap(spread_taps(layer_count(model))):
             raise ValueError(f"This {type(model).__name__} cannot verify DFlash's drafts: train retrieval instead.")
-        return partial(DistilDFlash, **{key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()})
+        sizes: dict[str, Any] = {key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()}
+        return partial(DistilDFlash, **sizes)
 
     def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
         exit_layer = choose_exit_layer(model, self.exit_layer)

@@ -47,6 +47,10 @@ def quantised(request, folder):
     return load(folder, quantization_config=QUANTIZATIONS[request.param], device_map="cpu")
 
 
+def has_branches(output):
+    return any(max(tree.depths) < len(tree) - 1 for one in output.speculation.rounds for tree in one.trees.values())
+
+
 def drafter_for(name, model, texts):
     """A draft model cannot be a copy of a model whose weights are elsewhere."""
     return oracles.DRAFTERS[name](model, texts) if "model" not in name else load_drafter(model, tiny_model(), budget=6)
@@ -62,6 +66,8 @@ def test_offloaded_weights(oracle, offloaded):
         assert torch.equal(output.sequences, plain)
     assert (output.speculation.accepted > 0) == (oracle.name != "useless")
     assert [weight.is_meta for weight in offloaded.parameters()] == away
+    if oracle.name == "scripted":
+        assert has_branches(output)
     if oracle.name.startswith("echo"):
         assert drafter.agreement.compared > 0  # the early layers ran apart
 
@@ -83,7 +89,7 @@ def test_quantised_models_take_trees(quantised):
     plain = quantised.generate(**BATCH, max_new_tokens=8)
     drafter = ScriptedDrafter(quantised, plain[:, 12:].tolist())
     output = quantised.generate(**BATCH, max_new_tokens=8, assistant_model=drafter, return_dict_in_generate=True)
-    assert any(max(tree.depths) < len(tree) - 1 for one in output.speculation.rounds for tree in one.trees.values())
+    assert has_branches(output)
 
 
 @pytest.mark.parametrize("how", [*QUANTIZATIONS, "offloaded"])

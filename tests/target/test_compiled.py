@@ -19,12 +19,14 @@ def graphs():
     class Graphs(list):
         runs = 0
 
-        def backend(self, graph, _inputs, **_):
-            self.append(graph)
-            return lambda *inputs: setattr(self, "runs", self.runs + 1) or graph(*inputs)
+    def backend(graph, _inputs, **_):  # no method, since `generate` makes a deep copy of its settings
+        graphs.append(graph)
+        return lambda *inputs: setattr(graphs, "runs", graphs.runs + 1) or graph(*inputs)
 
+    graphs = Graphs()
+    graphs.backend = backend
     torch.compiler.reset()
-    yield Graphs()
+    yield graphs
     torch.compiler.reset()
 
 
@@ -56,6 +58,18 @@ def test_a_static_cache_compiles_one_graph_for_each_width(graphs):
     assert len(graphs) == len({min(fixed for fixed in (1, 4, 8) if fixed >= width) for width in widths})
 
 
+def test_hidden_states_are_tapped_from_a_compiled_pass(graphs):
+    model, config = tiny_model(num_hidden_layers=3), transformers.CompileConfig(True, None, graphs.backend, None)
+    config._compile_all_devices = True
+    options = {**random_prompts(), "max_new_tokens": 20, "return_dict_in_generate": True}
+    drafter = DRAFTERS["dflash"](model, model.generate(**options).sequences[:, 12:].tolist())
+    expected = model.generate(**options, assistant_model=drafter).speculation.rounds
+    drafter.reset()
+    output = model.generate(**options, assistant_model=drafter, cache_implementation="static", compile_config=config)
+    assert [one.trees[0].tokens for one in output.speculation.rounds] == [one.trees[0].tokens for one in expected]
+    assert graphs.runs == len(expected) - 1
+
+
 def test_a_forward_that_the_user_compiled_is_not_compiled_again(graphs):
     model, batch = tiny_model(num_hidden_layers=1), random_prompts([12, 7])
     expected = model.generate(**batch, max_new_tokens=50)
@@ -67,7 +81,7 @@ def test_a_forward_that_the_user_compiled_is_not_compiled_again(graphs):
     rounds = [len(one.trees) for one in output.speculation.rounds]
     with_both_rows = counts[-len(rounds) :][1 : rounds.count(2)]
     assert len(with_both_rows) > 8
-    assert with_both_rows[0] == with_both_rows[-1]
+    assert with_both_rows[-1] <= 3  # for the prompt, for one node, and for any other width
 
 
 @pytest.mark.parametrize("name", [name for name in DRAFTERS if name != "echo-path"])
@@ -89,7 +103,10 @@ def test_fixed_shapes_with_sliding_windows(uncompiled, kind, cache):
 def test_cuda_graphs():
     model, prompt = tiny_model().cuda(), {name: value.cuda() for name, value in random_prompts().items()}
     expected, drafter = model.generate(**prompt, max_new_tokens=40), load_drafter(model, budget=8)
+    counters = torch._dynamo.utils.counters
+    counters.clear()
     for _ in range(3):
         found = model.generate(**prompt, max_new_tokens=40, cache_implementation="static", assistant_model=drafter)
         assert torch.equal(found, expected)
     assert drafter.stats.accepted > 0
+    assert counters["stats"]["unique_graphs"] > 0 == counters["inductor"]["cudagraph_skips"]

@@ -36,7 +36,7 @@ def waits_of_rounds(monkeypatch, model, batch, count):
         **batch, max_new_tokens=40, eos_token_id=2, assistant_model=drafter, return_dict_in_generate=True
     )
     assert output.speculation.accepted > 10
-    yield [after - before for before, after in pairwise(marks)]
+    yield [after - before for before, after in pairwise(marks[1:])]  # the first round also fetches the end tokens
 
 
 @pytest.mark.parametrize("lengths", [[12], [12, 7]])

@@ -77,7 +77,7 @@ def _build_multiply(lanes: int, pairs: int) -> Callable[..., float]:
             factor = simd.splat(np.float32(1 / steps), count)
             for _ in range(steps):
                 sums = simd.multiply_add(factor, factor, sums, pairs)
-            own[0] = simd.total(sums)
+            simd.store(np.int64(own.ctypes.data), sums, FLOAT32)
         return starts[0, 0]
 
     return host.compile_kernel(multiply, lanes, pairs)

@@ -16,7 +16,8 @@ _KNOWN = {*vars(nn.Module()), "variance_epsilon", "_is_hf_initialized", "forward
 
 
 def is_plain_norm(module: Any, dtype: torch.dtype, lanes: int) -> bool:
-    kind, weight = type(module), module._parameters.get("weight")
+    kind: Any = type(module)
+    weight = module._parameters.get("weight")
     return (
         kind.__name__.endswith("RMSNorm")
         and kind.__module__.startswith("transformers.")

@@ -42,7 +42,7 @@ def constants(dtype: torch.dtype, key_heads: int, group: int, size: int, queries
         "group": group,
         "size": size,
         "padded_size": padded_size,
-        "query_block": 16 if queries * group <= 32 or head_bytes > 512 or dtype == torch.float32 else 64,
+        "query_block": 16 if queries * group <= 32 or head_bytes > 256 or dtype == torch.float32 else 64,
         "key_block": max(16, min(64, 16384 // head_bytes)),
     }
 

@@ -21,8 +21,9 @@ from .sample import Heads, Sample, race
 
 logger = logging.getLogger(__name__)
 _LAYOUT = "hf_specgen_layout"  # rides on the mask, the one input that every model hands to its attention
-CHECKED = (((700, 37), 40, 300), ((9,), 3, None))  # contexts, nodes and window: both launches and both block sizes
-RACED = ((1024,), 16)
+# Contexts, nodes and window: few queries and many, each with the context split and whole.
+CHECKED = (((700, 37), 40, 300), ((700,), 1, None), ((9,), 40, None), ((9,), 1, None))
+RACED_CONTEXTS, RACED_NODES = (1024, 8192), 16
 _sdpa = AttentionInterface()["sdpa"]
 
 
@@ -83,6 +84,7 @@ def _objection(kind: Heads) -> str | None:
         error = (sample.ours() - exact).abs().max().item()
         if not error <= max(8 * torch.finfo(kind.dtype).eps, 1e-3):
             return f"its results differ by up to {error:.2g}"
-    sample = Sample.of(kind, *RACED)
-    seconds = race({"ours": sample.ours, "stock": sample.stock}, kind.device)
-    return f"it takes {ratio:.2f} times as long" if (ratio := seconds["ours"] / seconds["stock"]) > 1 else None
+    samples = (Sample.of(kind, [context], RACED_NODES) for context in RACED_CONTEXTS)
+    races = [race({"ours": sample.ours, "stock": sample.stock}, kind.device) for sample in samples]
+    ratio = sum(seconds["ours"] for seconds in races) / sum(seconds["stock"] for seconds in races)
+    return f"it takes {ratio:.2f} times as long" if ratio > 1 else None

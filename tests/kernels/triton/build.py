@@ -12,7 +12,7 @@ SHARED_MEMORY = 99 * 1024
 # The largest blocks of each type: dtype, head size, queries, capped and shared.
 CASES = [
     (torch.bfloat16, 256, 64, True, True),
-    (torch.float16, 80, 4, False, False),
+    (torch.float16, 80, 64, False, False),
     (torch.float32, 256, 64, False, True),
 ]
 
