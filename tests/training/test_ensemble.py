@@ -63,10 +63,12 @@ def test_divergence_is_spent_where_it_buys_most():
     assert scores.grad[0] > 0 > scores.grad[1]
 
 
-def test_the_head_leans_to_whichever_model_earns_the_reward(model_folder, task, tmp_path):
+def test_the_head_leans_to_whichever_model_earns_the_reward(model_folder, task, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit_ensemble_head, "STEPS", 400)  # as in a real run: fewer cannot move the weight far
     digits = runpy.run_path(str(task / "reward.py"))["digits"]
-    liked = trained(model_folder, task, tmp_path / "liked", reward=digits, acceptance=0)
-    disliked = trained(model_folder, task, tmp_path / "not", reward=lambda *texts: -digits(*texts), acceptance=0)
+    options = {"acceptance": 0, "tokens": 4000}  # with few answers, the penalties hold the weight near a half
+    liked = trained(model_folder, task, tmp_path / "liked", reward=digits, **options)
+    disliked = trained(model_folder, task, tmp_path / "not", reward=lambda *texts: -digits(*texts), **options)
     assert liked["reward"]["after"] > liked["reward"]["before"] + 0.3
     assert liked["tokens per pass"]["after"] > 1.5 * disliked["tokens per pass"]["after"]
     assert "lossy" in (tmp_path / "liked" / "README.md").read_text()

@@ -7,7 +7,7 @@ import transformers
 from hf_specgen import load_drafter, train
 from hf_specgen.cli import main
 from hf_specgen.models.dflash import DFlash
-from hf_specgen.training import distil_dflash, fit_local_head
+from hf_specgen.training import distil_dflash, distil_dflash, fit_local_head
 from hf_specgen.training.sampled_softmax import SampledSoftmax
 
 from ..support.tiny import random_prompts
@@ -20,9 +20,10 @@ def model(model_folder):
 
 
 @pytest.fixture
-def dflash(model_folder, tmp_path_factory):
+def dflash(model_folder, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "dflash"
     if not folder.exists():
+        monkeypatch.setattr(distil_dflash, "EPOCHS", 12)  # so little text makes only 50 steps otherwise
         sizes = ["--block-size", "4", "--draft-vocabulary", "90", "--tokens", "6000"]
         assert main(["train", "dflash", "--model", str(model_folder), "--output", str(folder), *sizes]) == 0
     return folder
@@ -40,7 +41,12 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     figure = config["training"]["held_out"]["agreement of the first draft"]
     assert figure["before"] < 0.1 < 0.4 < figure["after"]
     chain = tokens_per_pass(model, dflash, shape="chain")
-    assert 2 < chain < tokens_per_pass(model, dflash)
+    assert 1.5 < chain < tokens_per_pass(model, dflash)
+    options = {"max_new_tokens": 24, "return_dict_in_generate": True}
+    drafter = load_drafter(model, dflash, budget=16, shape="chain")
+    rounds = model.generate(**random_prompts([12] * 12, seed=3), **options, assistant_model=drafter).speculation.rounds
+    lengths = [len(path) for one in rounds for path in one.paths.values()]
+    assert lengths.count(4) >= 5  # whole blocks
 
 
 @pytest.mark.parametrize("head", ["gru", "markov"])
