@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -12,6 +13,16 @@ from hf_specgen.training.sampled_softmax import SampledSoftmax
 
 from ..support.tiny import random_prompts
 from .test_runs import count_calls, weights
+
+
+@pytest.fixture(scope="module")
+def model_folder(model_folder, tmp_path_factory):
+    """Surer of itself, so that the sampled text that it learns from is like the greedy text that it is tried on."""
+    folder = shutil.copytree(model_folder, tmp_path_factory.mktemp("sure") / "chat")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight.data = 3 * model.lm_head.weight.data
+    model.save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +52,7 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     figure = config["training"]["held_out"]["agreement of the first draft"]
     assert figure["before"] < 0.1 < 0.4 < figure["after"]
     chain = tokens_per_pass(model, dflash, shape="chain")
-    assert 1.5 < chain < tokens_per_pass(model, dflash)
+    assert 2 < chain < tokens_per_pass(model, dflash)
     options = {"max_new_tokens": 24, "return_dict_in_generate": True}
     drafter = load_drafter(model, dflash, budget=16, shape="chain")
     rounds = model.generate(**random_prompts([12] * 12, seed=3), **options, assistant_model=drafter).speculation.rounds

@@ -3,14 +3,19 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
+from llvmlite import ir
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from . import host, simd
 from .host import FLOAT32
+from .vectors import BF16, F32, Vectors
 
 READ_AHEAD = 8192  # bytes
 CHAINS = 12  # independent sums: enough to hide each instruction's latency, and few enough for the registers
@@ -63,21 +68,32 @@ def _build_read(lanes: int) -> Callable[..., float]:
     return host.compile_kernel(read, lanes)
 
 
+@intrinsic(prefer_literal=True)
+def _multiply_in_registers(_: Any, address: Any, steps: Any, lanes: Any, paired: Any) -> Any:
+    """It starts from, and ends in, `CHAINS` vectors at `address`, so that the compiler can leave none out."""
+    size, is_paired = lanes.literal_value, paired.literal_value
+
+    def emit(v: Vectors, at: ir.Value, count: ir.Value, *_: Any) -> None:
+        build, homes = v.builder, [v.offset(at, chain * size * 4) for chain in range(CHAINS)]
+        sums = [cgutils.alloca_once_value(build, v.read(home, F32, size)) for home in homes]
+        factor = v.read(at, BF16, 2 * size) if is_paired else v.read(at, F32, size)
+        with cgutils.for_range(build, count):
+            for one in sums:
+                so_far = build.load(one)
+                more = v.dot_pairs(so_far, factor, factor) if is_paired else v.call("fma", factor, factor, so_far)
+                build.store(more, one)
+        for home, one in zip(homes, sums, strict=True):
+            v.write(home, build.load(one))
+
+    return simd.emits(types.void(types.int64, types.int64, lanes, paired), emit)
+
+
 @cache
 def _build_multiply(lanes: int, pairs: int) -> Callable[..., float]:
-    count = CHAINS * lanes
-
     def multiply(steps: int, threads: int) -> float:
-        starts = np.empty((threads, count), np.float32)
+        sums = np.ones((threads, CHAINS * lanes), np.float32)
         for worker in prange(threads):
-            own = starts[worker]
-            for index in range(count):  # all different, or the compiler would keep only one chain
-                own[index] = index + steps
-            sums = simd.load(np.int64(own.ctypes.data), FLOAT32, count)
-            factor = simd.splat(np.float32(1 / steps), count)
-            for _ in range(steps):
-                sums = simd.multiply_add(factor, factor, sums, pairs)
-            simd.store(np.int64(own.ctypes.data), sums, FLOAT32)
-        return starts[0, 0]
+            _multiply_in_registers(np.int64(sums[worker].ctypes.data), steps, lanes, pairs)
+        return sums[0, 0]
 
     return host.compile_kernel(multiply, lanes, pairs)

@@ -17,6 +17,7 @@ from .simd import add, load, load_half, load_sums, store
 from .tiles import TILE_WIDTHS, multiply_panel, panel_size
 
 SPAN = 16384  # bytes of input that a tile works on at a time, so that they stay in the level 1 cache
+STREAM_AHEAD = 2048  # bytes of each weight row between a request and its use
 MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
 
 
@@ -25,10 +26,13 @@ def fits(weight: Tensor, lanes: int) -> bool:
     return outputs >= panel_size(lanes) and features > 0 and features % (2 * lanes) == 0
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, paired: bool = False) -> Tensor:
+def linear(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, paired: bool = False, streaming: bool = False
+) -> Tensor:
     """`weight` must pass `fits`; it and `bias` are contiguous, with the dtype of `inputs`.
 
     `paired` multiplies bfloat16 numbers as they are, with the dot instruction of AVX512-BF16.
+    `streaming` reads the weights past the caches where each is needed only once, which not all processors do well.
     """
     outputs, features = weight.shape
     inputs = inputs.contiguous()
@@ -42,6 +46,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, p
         outputs,
         features,
         torch.get_num_threads(),
+        STREAM_AHEAD * streaming,
     )
     return result
 
@@ -53,10 +58,21 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
     pairs, packed_size = int(paired), 2 if paired else 4
 
     def linear(
-        inputs: int, weight: int, bias: int, result: int, all_rows: int, outputs: int, features: int, threads: int
+        inputs: int,
+        weight: int,
+        bias: int,
+        result: int,
+        all_rows: int,
+        outputs: int,
+        features: int,
+        threads: int,
+        lead: int,
     ) -> int:
         steps, stride = features // step, features * itemsize
         spans, panels = -(-features * packed_size * min(all_rows, 4) // SPAN), -(-outputs // panel)
+        # Only the tiles of AVX-512 are wide enough to take their inputs from the level 2 cache.
+        streams = lead > 0 and all_rows <= tile_rows and (spans == 1 or lanes == 16)
+        spans = 1 if streams else spans
         scratch = np.empty(min(all_rows, MOST_ROWS) * (features + threads * panel * lanes) + 16, np.float32)
         packed = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
 
@@ -79,9 +95,11 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
             for worker in prange(threads):
                 thread = np.int64(worker)
                 sums = packed + rows * (features + thread * panel * lanes) * 4
-                for panel_index in range(thread * panels // threads, (thread + 1) * panels // threads):
+                end = (thread + 1) * panels // threads
+                for panel_index in range(thread * panels // threads, end):
                     column = min(panel_index * panel, outputs - panel)  # the last panel may overlap
-                    ahead = weight + (column + panel) * stride
+                    # After a thread's last panel, further requests would only take memory's time.
+                    ahead = weight + column * stride + panel * stride * (panel_index + 1 < end)
                     for span in range(spans):
                         begin = span * steps // spans
                         count = (span + 1) * steps // spans - begin
@@ -98,6 +116,7 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
                                 span > 0,
                                 ahead,
                                 share,
+                                min(lead, stride) * streams,
                             )
                             multiply_panel(storage, lanes, pairs, tile_height, operands)
                             ahead += share

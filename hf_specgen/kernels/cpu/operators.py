@@ -35,16 +35,24 @@ class CpuOperators(Operators):
             return None
         layers: list[Any] = [module for module in model.modules() if _is_plain_linear(module, dtype, lanes)]
         resident = [layer.weight for layer in layers if not layer.weight.is_meta]
-        # Offloaded weights are new tensors in every pass, so a packed copy would be made each time.
-        available = routes.available_routes(dtype, lanes, prepack and len(resident) == len(layers))
         if not layers:
-            return cls(dtype, lanes, available, ["stock"] * len(routes.RACED_ROWS))
+            return cls(dtype, lanes, {"stock": nn.functional.linear}, ["stock"] * len(routes.RACED_ROWS))
+        prepack = prepack and len(resident) == len(layers)  # offloaded weights would be packed anew in every pass
         shapes = sorted((*layer.weight.shape, layer.weight.is_meta) for layer in layers)
+        key = [str(dtype), lanes, shapes, host.source_digest()]
+
+        def weights() -> list[Tensor]:
+            return resident if len(resident) > 1 else _stand_ins(layers[0].weight)
+
         with host.kernel_threads():
+            streaming = disk_cache.remembered(
+                "streaming", key, lambda: routes.streams_well(weights(), lanes), valid=lambda won: type(won) is bool
+            )
+            available = routes.available_routes(dtype, lanes, prepack, streaming)
             winners = disk_cache.remembered(
                 "linear",
-                [str(dtype), lanes, shapes, sorted(available), host.source_digest()],
-                lambda: routes.race(resident if len(resident) > 1 else _stand_ins(layers[0].weight), available),
+                [*key, sorted(available)],
+                lambda: routes.race(weights(), available),
                 valid=lambda names: len(names) == len(routes.RACED_ROWS) and set(names) <= set(available),
             )
         return cls(dtype, lanes, available, winners)

@@ -57,12 +57,12 @@ class Prepacked:
         return weight.data_ptr(), 0 if weight.is_inference() else weight._version, sample
 
 
-def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str, Route]:
-    routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes), "stock": functional.linear}
+def available_routes(dtype: torch.dtype, lanes: int, prepack: bool, streaming: bool = False) -> dict[str, Route]:
+    routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes, streaming=streaming), "stock": functional.linear}
     if dtype != torch.float32:
         routes["widened"] = widened
     if dtype == torch.bfloat16 and lanes == 16 and host.has_bfloat16_dot():
-        routes["paired"] = partial(linear, lanes=lanes, paired=True)
+        routes["paired"] = partial(linear, lanes=lanes, paired=True, streaming=streaming)
     if prepack:
         try:
             Prepacked()(torch.zeros(2, 32, dtype=dtype), torch.zeros(32, 32, dtype=dtype), None)
@@ -72,8 +72,14 @@ def available_routes(dtype: torch.dtype, lanes: int, prepack: bool) -> dict[str,
     return routes
 
 
-def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
-    """The winner for each of `RACED_ROWS`, on the model's own weights."""
+def streams_well(all_weights: Sequence[Tensor], lanes: int) -> bool:
+    """Streaming also leaves Python its caches, which no race shows, so it only has to keep up."""
+    streaming, cached = partial(linear, lanes=lanes, streaming=True), partial(linear, lanes=lanes)
+    return race(all_weights, {"kernel": streaming, "cached": cached}, (4,)) == ["kernel"]
+
+
+def race(all_weights: Sequence[Tensor], routes: dict[str, Route], sizes: Sequence[int] = RACED_ROWS) -> list[str]:
+    """The winner for each of these numbers of rows, on the model's own weights."""
     by_shape = defaultdict(list)
     for weight in all_weights:
         by_shape[weight.shape].append(weight)
@@ -86,7 +92,7 @@ def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
             _time(routes[name], weights[0], 1)
 
     winners, running, turn = [], dict(routes), 0
-    for rows in RACED_ROWS:
+    for rows in sizes:
         samples: dict[str, list[float]] = {name: [] for name in running}
         for _ in range(7 if rows <= 4 else 3):
             for name, route in running.items():

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from .vectors import BF16, F32, I8, Storage, Vectors
+from .vectors import F32, I8, Storage, Vectors
 
 
 class Vector(types.Type):
@@ -67,23 +67,6 @@ def splat(_: Any, value: Any, count: Any) -> Any:
 @intrinsic
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
     return emits(left(left, right, addend), lambda v, *operands: v.call("fma", *operands))
-
-
-@intrinsic(prefer_literal=True)
-def multiply_add(_: Any, left: Any, right: Any, addend: Any, paired: Any) -> Any:
-    """`fma` or, if `paired`, the dot instruction on the same bits."""
-    is_paired = paired.literal_value
-
-    def emit(v: Vectors, a: ir.Value, b: ir.Value, sums: ir.Value, _: Any) -> ir.Value:
-        if not is_paired:
-            return v.call("fma", a, b, sums)
-        parts = []
-        for first in range(0, left.count, 16):
-            x, y, own = (v.pick(one, one, list(range(first, first + 16))) for one in (a, b, sums))
-            parts.append(v.dot_pairs(own, *(v.builder.bitcast(one, ir.VectorType(BF16, 32)) for one in (x, y))))
-        return v.join(parts)
-
-    return emits(left(left, right, addend, paired), emit)
 
 
 @intrinsic(prefer_literal=True)

@@ -30,6 +30,7 @@ class Operands(NamedTuple):
     resume: ir.Value  # add to `sums` instead of starting from zero
     ahead: ir.Value  # address of weights that will be needed next
     ahead_size: ir.Value  # bytes of them to request meanwhile
+    lead: ir.Value  # if not 0, request each row so many bytes before its use instead; at most `stride`
 
 
 def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int, width: int, at: Operands) -> None:
@@ -43,13 +44,21 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int
 
     step_size = 2 * lanes * storage.itemsize
     starts = [build.add(at.weights, build.mul(at.stride, I64(column))) for column in range(width)]
-    pace = build.udiv(at.ahead_size, at.steps)
+    pace, other_rows = build.udiv(at.ahead_size, at.steps), build.mul(at.stride, I64(width - 1))
     with cgutils.for_range(build, at.steps) as step:
-        # One even stream of requests keeps memory busy during the arithmetic, so the two overlap.
-        ahead = build.add(at.ahead, build.mul(step.index, pace))
-        for line in range(0, width * step_size, CACHE_LINE):
-            v.prefetch(v.offset(ahead, line))
         along = build.mul(step.index, I64(step_size))
+        # Evenly paced requests keep memory busy during the arithmetic, so the two overlap.
+        with build.if_else(build.icmp_unsigned("!=", at.lead, I64(0))) as (streaming, cached):
+            with streaming:  # past its end, a row hands over to its successor in the next tile
+                wanted = build.add(along, at.lead)
+                skip = build.select(build.icmp_unsigned("<", wanted, at.stride), I64(0), other_rows)
+                for start in starts:
+                    for line in range(0, step_size, CACHE_LINE):
+                        v.prefetch(v.offset(build.add(start, build.add(wanted, skip)), line), keep=False)
+            with cached:
+                ahead = build.add(at.ahead, build.mul(step.index, pace))
+                for line in range(0, width * step_size, CACHE_LINE):
+                    v.prefetch(v.offset(ahead, line))
         halves = 1 if paired else 2
         inputs = build.add(at.inputs, build.mul(step.index, I64(halves * rows * vector_size)))
         for half in range(halves):
@@ -73,7 +82,7 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int
 @intrinsic(prefer_literal=True)
 def multiply_panel(_: Any, storage: Any, lanes: Any, paired: Any, rows: Any, operands: Any) -> Any:
     """Lane-wise dot products of `rows` inputs with one panel. `operands` is laid out as `Operands`."""
-    kind, size = Storage(storage.literal_value), lanes.literal_value
+    kind, size, is_paired = Storage(storage.literal_value), lanes.literal_value, bool(paired.literal_value)
 
     def emit(v: Vectors, _storage: Any, _lanes: Any, _paired: Any, rows: ir.Value, operands: ir.Value) -> None:
         build = v.builder
@@ -90,6 +99,6 @@ def multiply_panel(_: Any, storage: Any, lanes: Any, paired: Any, rows: Any, ope
                         ahead=build.add(panel.ahead, build.mul(tile.index, share)),
                         ahead_size=share,
                     )
-                    _emit_tile(v, kind, size, bool(paired.literal_value), height, width, part)
+                    _emit_tile(v, kind, size, is_paired, height, width, part)
 
     return emits(types.void(storage, lanes, paired, types.int64, operands), emit)

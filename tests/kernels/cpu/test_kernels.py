@@ -47,6 +47,7 @@ def test_linear(dtype, variant, rows, outputs, steps, biased):
     found = linear.linear(inputs, weight, bias, **variant)
     assert_rounded(found, reference.linear(inputs, weight, bias))
     assert torch.equal(found[:, -1:], linear.linear(inputs[:, -1:], weight, bias, **variant))
+    assert torch.equal(found, linear.linear(inputs, weight, bias, **variant, streaming=True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
