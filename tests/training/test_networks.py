@@ -52,12 +52,13 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     figure = config["training"]["held_out"]["agreement of the first draft"]
     assert figure["before"] < 0.1 < 0.4 < figure["after"]
     chain = tokens_per_pass(model, dflash, shape="chain")
-    assert 2 < chain < tokens_per_pass(model, dflash)
+    in_training = config["training"]["held_out"]["tokens per pass of a chain"]["after"]
+    assert 1.5 < 0.85 * in_training < chain < tokens_per_pass(model, dflash)
     options = {"max_new_tokens": 24, "return_dict_in_generate": True}
-    drafter = load_drafter(model, dflash, budget=16, shape="chain")
+    drafter = load_drafter(model, dflash, budget=16)
     rounds = model.generate(**random_prompts([12] * 12, seed=3), **options, assistant_model=drafter).speculation.rounds
     lengths = [len(path) for one in rounds for path in one.paths.values()]
-    assert lengths.count(4) >= 5  # whole blocks
+    assert lengths.count(4) >= 10  # whole blocks, of which a last slot that guessed blindly would give about 3
 
 
 @pytest.mark.parametrize("head", ["gru", "markov"])
