@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,10 @@ torch.set_num_threads(1)  # two workers share the machine, and tiny models gain 
 def pytest_configure(config):
     # In pyproject.toml, this would import the package before tests/__init__.py has run.
     config.addinivalue_line("filterwarnings", "error::hf_specgen.FallbackWarning")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares the collector all that has been imported
 
 
 def pytest_runtest_setup(item):

@@ -96,10 +96,10 @@ def test_bench_in_batches_of_long_prompts(bench, tmp_path):
 def test_an_interrupted_bench_keeps_what_it_measured(bench, tmp_path, monkeypatch):
     measure, calls = run.measure, iter(range(3))
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return measure(*arguments)
+        return measure(*arguments, **options)
 
     monkeypatch.setattr(run, "measure", interrupted)
     assert main([*bench, "--methods", "kernels"]) == 130

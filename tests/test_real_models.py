@@ -44,7 +44,10 @@ def test_float32_gives_the_same_tokens(smol, sample, budget):
 
 
 def test_the_example_networks_are_accepted(smol):
-    model, _, arguments = smol
+    model, tokenizer, _ = smol
+    messages = [{"role": "user", "content": "How can I sleep better?"}]  # networks are poor at copying
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    arguments = {**inputs, "max_new_tokens": 40}
     dflash, head = (Path(__file__).parents[1] / "examples" / "drafters" / name for name in ("dflash", "dels"))
     assert_same_and_accepted(model, load_drafter(model, dflash, local_head=head, budget=16), 10, **arguments)
 

@@ -1,8 +1,17 @@
+from collections import defaultdict
+
 import pytest
 
 from ..support.oracle import DRAFTERS, Oracle
 
 
+@pytest.fixture(scope="module")
+def plain_outputs():
+    """Plain decoding is a third of a test's time, and the same for every drafter."""
+    return defaultdict(dict)
+
+
 @pytest.fixture(params=DRAFTERS)
-def oracle(request):
-    return Oracle(request.param)
+def oracle(request, plain_outputs):
+    case = tuple((name, repr(value)) for name, value in request.node.callspec.params.items() if name != "oracle")
+    return Oracle(request.param, plain_outputs[request.function, case])

@@ -38,9 +38,10 @@ def offers(model, drafter, max_new_tokens=12):
 
 def assert_offered(children, logits, tokens=None):
     """The children are the likeliest tokens of these logits, with their probabilities."""
-    probabilities, places = logits.softmax(dim=-1).topk(len(children))
-    assert list(children) == (places if tokens is None else tokens[places]).tolist()
-    torch.testing.assert_close(torch.tensor(list(children.values())), probabilities, atol=2e-5, rtol=1e-3)
+    probabilities, offered = logits.softmax(dim=-1), torch.tensor(list(children.values()))
+    places = [token if tokens is None else tokens.tolist().index(token) for token in children]
+    for expected in probabilities[places], probabilities.topk(len(children)).values:  # a tie may fall either way
+        torch.testing.assert_close(offered, expected, atol=2e-5, rtol=1e-3)
 
 
 def features(model, ids, indices):

@@ -1,6 +1,7 @@
 """Runs one call with and without a drafter, and compares everything that comes back."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -53,8 +54,10 @@ NETWORKS = ("dflash", "dels-retrieval", "eagle3")
 
 
 class Oracle:
-    def __init__(self, drafter_name):
-        self.name = drafter_name
+    def __init__(self, drafter_name, plain_outputs=None):
+        """`plain_outputs` are shared with the oracles that make the same calls with other drafters."""
+        self.name, self._calls = drafter_name, itertools.count()
+        self._plain_outputs = {} if plain_outputs is None else plain_outputs
 
     def check(self, model, arguments, *, accepts=True, fallback=None, generate=None, **more):
         """`arguments` may be a function, so that each call gets its own processors, cache or streamer."""
@@ -66,7 +69,10 @@ class Oracle:
                 **{"max_new_tokens": 24, "return_dict_in_generate": True, **fresh, **more, **extra}
             )
 
-        plain = run()
+        call = next(self._calls)
+        if call not in self._plain_outputs or callable(arguments) or generate:  # those may watch the plain call
+            self._plain_outputs[call] = run()
+        plain = self._plain_outputs[call]
         if self.name in NETWORKS and model.config.is_encoder_decoder:
             with pytest.raises(ValueError, match="needs a decoder-only model"):
                 DRAFTERS[self.name](model, [])

@@ -108,7 +108,7 @@ def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, more)
         ({"method": "eagle"}, "one of retrieval, echo"),
         ({"minutes": 0}, "`minutes`"),
         ({"tokens": 1.5}, "`tokens`"),
-        ({"method": "retrieval", "layerskip": True}, "belong to the method echo"),
+        ({"method": "retrieval", "layerskip": True}, "belongs to the method echo"),
         ({"exit_layer": 4}, "run late"),
         ({"data": "nowhere.csv"}, "Cannot read"),
         ({"model": tiny_model()}, "pass `tokenizer`"),

@@ -18,7 +18,8 @@ def pair():
     models = [tiny_model(seed=seed, vocab_size=3, num_hidden_layers=1, tie_word_embeddings=False) for seed in (5, 9)]
     for model, probs in zip(models, ([0.1, 0.6, 0.3], [0.5, 0.3, 0.2]), strict=True):
         model.lm_head.weight.data *= 0.1
-        model.lm_head.bias = torch.nn.Parameter(torch.tensor(probs).log())
+        first = model(torch.tensor([PROMPT])).logits[0, -1].detach()
+        model.lm_head.bias = torch.nn.Parameter(torch.tensor(probs).log() - first)  # on which every mistake shows
     return models
 
 
