@@ -56,3 +56,11 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", padding_side="left"
     )
+
+
+@pytest.fixture(scope="module")
+def saved_llama(tmp_path_factory, llama, tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    llama.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

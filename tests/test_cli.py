@@ -11,12 +11,9 @@ SAVED = Path(__file__).parent / "bench" / "results_v1.json"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, llama, tokenizer):
-    folder = tmp_path_factory.mktemp("model")
-    llama.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "prompts.jsonl").write_text('{"category": "qa", "turns": ["Why?", "How?"]}\n{"turns": ["Hello"]}\n')
-    return folder
+def folder(saved_llama):
+    (saved_llama / "prompts.jsonl").write_text('{"category": "qa", "turns": ["Why?", "How?"]}\n{"turns": ["Hello"]}\n')
+    return saved_llama
 
 
 @pytest.fixture

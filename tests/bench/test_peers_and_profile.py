@@ -11,13 +11,10 @@ from hf_specgen.kernels.cpu import host, limits
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, llama, tokenizer):
-    folder = tmp_path_factory.mktemp("model")
-    llama.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    (folder / "prompts.txt").write_text("Hello\n")
-    (folder / "tiny.gguf").write_bytes(b"GGUF")
-    return folder
+def folder(saved_llama):
+    (saved_llama / "prompts.txt").write_text("Hello\n")
+    (saved_llama / "tiny.gguf").write_bytes(b"GGUF")
+    return saved_llama
 
 
 @pytest.fixture
