@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich import box
 from rich.table import Table
 
 from ..machine import describe_machine
 from .quality import EQUAL, HEAD, LOSSLESS, Setting
+from .report import plain_table
 
 FORMAT_VERSION = 1
 Z = 1.959964
@@ -63,10 +63,9 @@ def bootstrap(above: Any, below: Any) -> list[float]:
 
 
 def quality_table(report: dict[str, Any]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("", min_width=10)
-    for heading in ("weight", "reward (95%)", "tokens/pass (95%)", "vs\nlossless", "accept", "whole\ntok/s", "KL"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    headings = ("", "weight", "reward (95%)", "tokens/pass (95%)", "vs\nlossless", "accept", "whole\ntok/s", "KL")
+    table = plain_table(headings)
+    table.columns[0].min_width = 10
     lossless = report["verifiers"][LOSSLESS]["tokens_per_pass"]
     for name, row in report["verifiers"].items():
         table.add_row(
