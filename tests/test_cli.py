@@ -3,8 +3,10 @@ import re
 from pathlib import Path
 
 import pytest
+import transformers
 
-from hf_specgen.bench import methods, run
+import hf_specgen
+from hf_specgen.bench import advice, methods, run
 from hf_specgen.cli import main
 
 SAVED = Path(__file__).parent / "bench" / "results_v1.json"
@@ -71,6 +73,35 @@ def test_bench_runs_every_method_and_keeps_its_format(bench, folder, tmp_path, c
         assert part(saved).keys() <= part(report).keys()
 
 
+def test_bench_ends_with_python_that_runs_for_any_winner_and_draws(
+    bench, folder, llama, tokenizer, tmp_path, capsys, monkeypatch
+):
+    lines = {}
+
+    def for_each_winner(overall, codes, plain):
+        lines.update(
+            {name: advice.best_setting(overall, {name: code}, plain)["python"] for name, code in codes.items()}
+        )
+        return advice.best_setting(overall, codes, plain)
+
+    monkeypatch.setattr("hf_specgen.cli.bench.best_setting", for_each_winner)
+    more = [word for rule in ("block", "0.5") for word in ("--drafter", str(folder), f"verifier={rule}")]
+    chart = tmp_path / "speed.svg"
+    assert (
+        main([*bench, "--draft-model", str(folder), "--exit-layer", "2", "--budget", "4", *more, "--chart", str(chart)])
+        == 0
+    )
+    best = json.loads((tmp_path / "out.json").read_text())["best"]
+    assert capsys.readouterr().out.splitlines()[-1] == best["python"] == lines[best["method"]]
+    assert list(lines) == [*methods.NAMES, f"{folder} verifier=block"]
+    assert lines["kernels"] == "setting = dict(assistant_model=hf_specgen.load_drafter(model, budget=1))"
+    inputs = {**tokenizer("Hello", return_tensors="pt"), "max_new_tokens": 6}
+    for line in lines.values():
+        exec(line, names := {"model": llama, "hf_specgen": hf_specgen, "transformers": transformers})
+        assert llama.generate(**inputs, **names["setting"]).equal(llama.generate(**inputs))
+    assert "prompt-lookup" in chart.read_text()
+
+
 def test_bench_adds_drafters_with_options_and_counts_layers(bench, tmp_path):
     more = ["--drafter", "echo", "exit-layer=4", "rule=path", "--exit-layer", "1"]
     assert main([*bench, "--methods", "early-exit", "--budget", "4", *more]) == 0
@@ -133,6 +164,7 @@ def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
         (["bench", "--reward", "exact", "--prompts", "PROMPTS"], "one drafter"),
         (["bench", "--reward", "exact", "--prompts", "PROMPTS", "--drafter", "echo"], "has no answer"),
         (["bench", "--json", "no/where.json"], "Cannot write"),
+        (["bench", "--chart", "speed.gif"], "Cannot draw"),
     ],
 )
 def test_bad_input_ends_with_one_line(folder, capsys, arguments, words):

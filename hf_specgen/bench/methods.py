@@ -11,7 +11,9 @@ from ..drafters.base import Drafter
 from ..loading import load_drafter
 from ..target import input_device
 from ..target.probe import sample_tokens
+from ..verifiers.match import MatchVerifier
 from ..verifiers.rejection import RejectionVerifier
+from .advice import assistant_code, drafter_code
 from .audit import Audit
 from .llama_cpp import LlamaCpp
 from .memory import memory_in_use
@@ -30,6 +32,7 @@ class Method:
     foreign_bytes: int = 0  # memory that the process holds only for other methods
     audit: Audit | None = None
     peer: LlamaCpp | None = None  # it runs in place of the model
+    code: dict[str, str] | None = None  # its `arguments` as Python source, if it is one to recommend
 
 
 def prepare_methods(
@@ -48,17 +51,21 @@ def prepare_methods(
     """
     arguments: dict[str, dict[str, Any]] = {PLAIN: {}, "prompt-lookup": {"prompt_lookup_num_tokens": LOOKUP_TOKENS}}
     arguments[EARLY_EXIT] = {"assistant_early_exit": exit_layer}
+    codes = {name: {key: repr(value) for key, value in own.items()} for name, own in arguments.items()}
     for name in arguments.keys() & names:
         warm_up(arguments[name])
     bare = memory_in_use(input_device(model))
 
     sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, **more_drafters}
+    loaded: dict[str, dict[str, Any]] = {}  # in place of what a source names
     if set(NEED_DRAFT_MODEL) & set(names):
         draft_model, draft_tokenizer = load_draft()
         sizes = {one.config.get_text_config().vocab_size for one in (model, draft_model)}
         tokenizers = {"tokenizer": tokenizer, "assistant_tokenizer": draft_tokenizer}
         arguments["assistant"] = {"assistant_model": draft_model, **(tokenizers if len(sizes) > 1 else {})}
-        sources["draft-model"] = {"source": draft_model, **tokenizers}
+        codes["assistant"] = assistant_code(draft_model, needs_tokenizers=len(sizes) > 1)
+        sources["draft-model"] = {"source": draft_model.name_or_path}
+        loaded["draft-model"] = {"source": draft_model, **tokenizers}
         for weight in draft_model.parameters():  # a mapped file counts only once it has been read
             weight.detach().sum()
         if "assistant" in names:
@@ -69,11 +76,14 @@ def prepare_methods(
     for name in [name for name in sources if name in names]:
         options = {**drafter_options, **sources[name]}
         verifier = options.pop("verifier", None)
-        drafter: Drafter[Any] = load_drafter(model, **options)
+        drafter: Drafter[Any] = load_drafter(model, **options | loaded.get(name, {}))
         arguments[name] = {"assistant_model": drafter, "verifier": verifier}
         warm_up(arguments[name])
         if isinstance(verifier, RejectionVerifier):
             verifier.watcher = audits[name] = Audit(verifier.scheme)
+            codes[name] = {"assistant_model": drafter_code(options), "verifier": repr(verifier.name)}
+        elif verifier is None or isinstance(verifier, MatchVerifier):
+            codes[name] = {"assistant_model": drafter_code(options)}
         drafter.reset()  # the tables start as they were loaded
     library_bytes = memory_in_use(input_device(model)) - bare - draft_bytes
 
@@ -83,6 +93,7 @@ def prepare_methods(
             arguments[name],
             draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources),
             audits.get(name),
+            code=codes.get(name),
         )
         for name in names
     ]

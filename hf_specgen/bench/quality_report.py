@@ -1,6 +1,5 @@
-"""The result of a quality contest, as data, a table and a chart. Intervals are at 95%."""
+"""The result of a quality contest, as data and as a table. Intervals are at 95%."""
 
-import io
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 from rich.table import Table
 
 from ..machine import describe_machine
-from .quality import EQUAL, HEAD, LOSSLESS, Setting
+from .quality import LOSSLESS, Setting
 from .report import plain_table
 
 FORMAT_VERSION = 1
@@ -79,27 +78,3 @@ def quality_table(report: dict[str, Any]) -> Table:
             "inf" if row["divergence"] is None else f"{row['divergence']:.3f}",
         )
     return table
-
-
-def quality_chart(report: dict[str, Any], kind: str) -> bytes:
-    from matplotlib.figure import Figure
-
-    figure, rows = Figure(figsize=(6.4, 4.2), layout="constrained"), report["verifiers"]
-    axes = figure.subplots()
-    axes.axhspan(*rows[LOSSLESS]["reward_interval"], color="0.92", label="lossless, 95% interval")
-    fixed = sorted((row for name, row in rows.items() if name != HEAD), key=lambda row: row["weight"])
-    axes.plot([row["tokens_per_pass"] for row in fixed], [row["reward"] for row in fixed], ":", label="fixed weights")
-    for name, row in rows.items():
-        point = (row["tokens_per_pass"], row["reward"])
-        across, up = (
-            [[abs(row[key] - end)] for end in row[f"{key}_interval"]] for key in ("tokens_per_pass", "reward")
-        )
-        colour, mark = {LOSSLESS: ("black", "o"), HEAD: ("C3", "D")}.get(name, ("C0", "o"))
-        axes.errorbar(*point, yerr=up, xerr=across, color=colour, marker=mark, capsize=3, linewidth=1)
-        label = name if name in (LOSSLESS, HEAD) else f"{row['weight']:.2f}"
-        offset = (6, -12 if name == EQUAL else 6)
-        axes.annotate(label, point, xytext=offset, textcoords="offset points", color=colour)
-    axes.set(xlabel="Tokens per pass", ylabel="Mean reward", title="Quality against speed: all but one are lossy")
-    axes.legend(loc="lower left")
-    figure.savefig(content := io.BytesIO(), format=kind, dpi=150)
-    return content.getvalue()

@@ -43,6 +43,7 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
     compared = sum(record.early_compared for record in records)
     drawn = sum(record.drawn_positions for record in records)
     return {
+        "calls": len(records),
         "tokens": tokens,
         "tokens_per_pass": tokens / sum(record.passes for record in records),
         "decoding_rate": (tokens - len(equal)) / (seconds - waiting),
@@ -90,11 +91,11 @@ def report_table(report: dict[str, Any]) -> Table:
     table.columns[0].min_width = 15
     groups = list(report["categories"].items()) if len(report["categories"]) > 1 else []
     for category, methods in [*groups, ("overall", report["overall"])]:
-        table.add_row(Text(_shown(category), style="bold"))
+        table.add_row(Text(shown(category), style="bold"))
         plain_rate = methods[PLAIN]["decoding_rate"]
         for name, row in methods.items():
             table.add_row(
-                Text(f"  {_shown(name)}"),
+                Text(f"  {shown(name)}"),
                 f"{row['tokens_per_pass']:.2f}",
                 f"{row['decoding_rate']:.2f}",
                 f"{row['decoding_rate'] / plain_rate:.2f}×" if plain_rate else "-",
@@ -118,7 +119,7 @@ def _rate(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 

@@ -1,4 +1,4 @@
-"""Compare our drafters with plain and stock assisted generation, on your model and machine."""
+"""Find the fastest setting for your model and machine, among ours and those of Transformers."""
 
 import argparse
 import sys
@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ..bench import llama_cpp, methods
+from ..bench.advice import best_setting
+from ..bench.charts import speed_chart
 from ..bench.prompts import BUILT_IN, read_questions, sample_questions
 from ..bench.report import build_report, report_table
 from ..bench.run import Record, Workload
 from ..target import layer_count
 from . import bench_quality
 from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, load_target, seed, verifier
-from .results import check_output, described, show
+from .results import check_outputs, described, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
     add("--forget", action="store_true", help="reset the drafters' tables before every call")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--chart", type=Path, metavar="FILE", help="also draw them, as .svg, .png or .pdf")
     add("--overwrite", action="store_true", help="replace files that exist")
     bench_quality.add_arguments(parser.add_argument_group("quality against speed, for lossy verifiers").add_argument)
 
@@ -58,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     if options.llama_cpp and options.batch_size > 1:
         raise ValueError("Cannot run llama.cpp: it needs `--batch-size 1`.")
     llama_cpp.check_files(options.llama_cpp)
-    check_output(options.json, options.overwrite)
+    check_outputs(options)
     questions = sample_questions(read_questions(options.prompts or BUILT_IN), options.per_category, options.seed)
     model, tokenizer = load_target(options)
     if options.exit_layer and options.exit_layer >= layer_count(model):
@@ -96,7 +99,9 @@ def run(options: argparse.Namespace) -> int:
             report = build_report(
                 records, described(options, model) | {"methods": [method.name for method in prepared]}, complete
             )
-            show(report, report_table(report), options.json)
+            codes = {method.name: method.code for method in prepared if method.code is not None}
+            report["best"] = best_setting(report["overall"], codes, methods.PLAIN)
+            show(report, report_table(report), speed_chart, options)
     return 0
 
 

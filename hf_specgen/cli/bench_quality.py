@@ -1,25 +1,23 @@
 """The part of `bench` that `--reward` turns on."""
 
 import argparse
-import importlib.util
 import random
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from ..bench.charts import quality_chart
 from ..bench.quality import Contest, settings_for
-from ..bench.quality_report import build_quality_report, quality_chart, quality_table
+from ..bench.quality_report import build_quality_report, quality_table
 from ..data import read_examples
-from ..files import write_atomically
 from ..loading import load_drafter
 from ..tasks import read_problems, resolve_reward
 from ..verifiers import EnsembleVerifier
 from .options import drafter_arguments, drafter_options, load_target
-from .results import check_output, described, show
+from .results import check_outputs, described, show
 
 WEIGHTS = (0.75, 0.5, 0.25)
 BUDGET = 8
-_OWN = ("weights", "ensemble_head", "chart")
+_OWN = ("weights", "ensemble_head")
 _SPEED_ONLY = ("methods", "exit_layer", "prompt_tokens", "llama_cpp")
 
 
@@ -27,7 +25,6 @@ def add_arguments(add: Callable[..., Any]) -> None:
     add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="scores the answers to --prompts")
     add("--weights", type=float, nargs="*", metavar="W", help="fixed weights to try (default: 0.75 0.5 0.25)")
     add("--ensemble-head", metavar="SOURCE", help="adds a learned head, and the fixed weight that accepts as much")
-    add("--chart", type=Path, metavar="FILE", help="also draw the result, as .svg, .png or .pdf")
 
 
 def refuse_own_options(options: argparse.Namespace) -> None:
@@ -67,9 +64,7 @@ def run(options: argparse.Namespace) -> int:
     finally:
         if contestants[0].attempts:
             report = build_quality_report(contestants, described(options, model), complete)
-            show(report, quality_table(report), options.json)
-            if options.chart:
-                write_atomically(options.chart, quality_chart(report, options.chart.suffix[1:].lower()))
+            show(report, quality_table(report), quality_chart, options)
     return 0
 
 
@@ -80,11 +75,4 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("`--reward` compares verifiers on one drafter: pass one `--draft-model` or `--drafter`.")
     if given := [name for name in _SPEED_ONLY if getattr(options, name)]:
         raise ValueError(f"`--{given[0].replace('_', '-')}` has no use with `--reward`: leave it out.")
-    if options.chart and options.chart.suffix.lower() not in (".svg", ".png", ".pdf"):
-        raise ValueError(f"Cannot draw {str(options.chart)!r}: end its name with .svg, .png or .pdf.")
-    if options.chart and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("`--chart` needs Matplotlib: run `pip install 'hf_specgen[bench]'`.")
-    if options.chart and options.chart == options.json:
-        raise ValueError("`--chart` and `--json` name the same file: change one.")
-    for path in (options.json, options.chart):
-        check_output(path, options.overwrite)
+    check_outputs(options)

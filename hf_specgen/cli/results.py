@@ -3,12 +3,16 @@
 import argparse
 import json
 import os
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
+from ..bench.advice import describe_best
+from ..bench.charts import KINDS
 from ..bench.report import describe_run
 from ..files import write_atomically
 from ..machine import device_name
@@ -16,9 +20,22 @@ from ..target import input_device
 from ..tasks import reward_name
 
 
-def check_output(path: Path | None, overwrite: bool) -> None:
-    if path is None:
-        return
+def check_outputs(options: argparse.Namespace) -> None:
+    if options.chart and _kind(options.chart) not in KINDS:
+        raise ValueError(f"Cannot draw {str(options.chart)!r}: end its name with .svg, .png or .pdf.")
+    if options.chart and find_spec("matplotlib") is None:
+        raise ValueError("`--chart` needs Matplotlib: install the `bench` extra.")
+    if options.chart and options.json and options.chart.resolve() == options.json.resolve():
+        raise ValueError("`--chart` and `--json` name the same file: change one.")
+    for path in filter(None, (options.json, options.chart)):
+        _check_output(path, options.overwrite)
+
+
+def _kind(chart: Path) -> str:
+    return chart.suffix[1:].lower()
+
+
+def _check_output(path: Path, overwrite: bool) -> None:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise OSError(f"Cannot write {str(path)!r}: name a file in a folder that exists and is writable.")
     if path.exists() and not overwrite:
@@ -38,9 +55,15 @@ def described(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     }
 
 
-def show(report: dict[str, Any], table: Table, path: Path | None) -> None:
+def show(
+    report: dict[str, Any], table: Table, draw: Callable[[dict[str, Any], str], bytes], options: argparse.Namespace
+) -> None:
     console = Console(highlight=False)
     console.print(describe_run(report) + ("" if report["complete"] else "\nStopped early."), markup=False)
     console.print(table)
-    if path:
-        write_atomically(path, json.dumps(report, indent=1) + "\n")
+    if "best" in report:
+        print("", *describe_best(report["best"]), sep="\n")  # rich would wrap the line of code
+    if options.json:
+        write_atomically(options.json, json.dumps(report, indent=1) + "\n")
+    if options.chart:
+        write_atomically(options.chart, draw(report, _kind(options.chart)))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from rich.console import Console
 
+from hf_specgen.bench.advice import best_setting, drafter_code
 from hf_specgen.bench.measure import Measurement, measure
 from hf_specgen.bench.report import build_report, report_table
 from hf_specgen.bench.run import Record
@@ -18,6 +19,7 @@ RECORDS = [
 
 def test_the_summary_pools_tokens_and_time():
     assert build_report(RECORDS, {}, True)["overall"]["retrieval"] == {
+        "calls": 2,
         "tokens": 42,
         "tokens_per_pass": 2.0,
         "decoding_rate": 2.0,
@@ -55,3 +57,29 @@ def test_a_call_is_counted_by_its_passes(llama):
     assert (result.tokens, result.passes) == (14, 7)
     assert 0 < result.first_token_seconds < result.seconds
     assert not llama._forward_hooks
+
+
+def test_the_best_setting_counts_the_first_token_and_not_the_length_of_answers():
+    def call(method, tokens, first, rate):
+        return Record(method, "qa", ["1"], 1, 5, tokens, 1, first, first + (tokens - 1) / rate, 0, [True], [])
+
+    calls = [
+        call("plain", 11, 10, 1),
+        call("slow start", 11, 14, 10),
+        call("talkative", 1001, 10, 2),
+        call("best", 11, 6, 2.5),
+        call("close", 11, 6.2, 2.5),
+        call("lossy", 11, 1, 100),
+    ]
+    codes = {one.method: {"argument": repr(one.method)} for one in calls[:-1]}
+    assert best_setting(build_report(calls, {}, True)["overall"], codes, "plain") == {
+        "method": "best",
+        "speedup": pytest.approx(2),
+        "close": ["close"],
+        "python": "setting = dict(argument='best')",
+    }
+
+
+def test_a_drafter_is_written_without_its_defaults_and_with_its_source_quoted():
+    options = {"source": "it's", "budget": None, "shape": "chain", "remember": False, "local_head": None}
+    assert drafter_code(options) == """hf_specgen.load_drafter(model, "it's", shape='chain', local_head=None)"""
