@@ -17,7 +17,9 @@ from .simd import add, load, load_half, load_sums, store
 from .tiles import TILE_WIDTHS, multiply_panel, panel_size
 
 SPAN = 16384  # bytes of input that a tile works on at a time, so that they stay in the level 1 cache
-STREAM_AHEAD = 2048  # bytes of each weight row between a request and its use
+# Ways to request weights that a single tile will use: so many bytes ahead in each row, and whether past the caches.
+# "panel" asks for the whole next panel instead, as all do for more rows.
+PREFETCHES = {"panel": (0, 0), "near": (1024, 0), "bypass": (2048, 1)}
 MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
 
 
@@ -27,12 +29,12 @@ def fits(weight: Tensor, lanes: int) -> bool:
 
 
 def linear(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, paired: bool = False, streaming: bool = False
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, lanes: int, paired: bool = False, prefetch: str = "panel"
 ) -> Tensor:
     """`weight` must pass `fits`; it and `bias` are contiguous, with the dtype of `inputs`.
 
     `paired` multiplies bfloat16 numbers as they are, with the dot instruction of AVX512-BF16.
-    `streaming` reads the weights past the caches where each is needed only once, which not all processors do well.
+    `prefetch` is one of `PREFETCHES`. Processors differ in which is fastest.
     """
     outputs, features = weight.shape
     inputs = inputs.contiguous()
@@ -46,7 +48,7 @@ def linear(
         outputs,
         features,
         torch.get_num_threads(),
-        STREAM_AHEAD * streaming,
+        *PREFETCHES[prefetch],
     )
     return result
 
@@ -67,6 +69,7 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
         features: int,
         threads: int,
         lead: int,
+        bypass: int,
     ) -> int:
         steps, stride = features // step, features * itemsize
         spans, panels = -(-features * packed_size * min(all_rows, 4) // SPAN), -(-outputs // panel)
@@ -117,6 +120,7 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
                                 ahead,
                                 share,
                                 min(lead, stride) * streams,
+                                bypass,
                             )
                             multiply_panel(storage, lanes, pairs, tile_height, operands)
                             ahead += share

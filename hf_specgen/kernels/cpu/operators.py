@@ -45,10 +45,10 @@ class CpuOperators(Operators):
             return resident if len(resident) > 1 else _stand_ins(layers[0].weight)
 
         with host.kernel_threads():
-            streaming = disk_cache.remembered(
-                "streaming", key, lambda: routes.streams_well(weights(), lanes), valid=lambda won: type(won) is bool
+            prefetch = disk_cache.remembered(
+                "prefetch", key, lambda: routes.best_prefetch(weights(), lanes), valid=linear.PREFETCHES.__contains__
             )
-            available = routes.available_routes(dtype, lanes, prepack, streaming)
+            available = routes.available_routes(dtype, lanes, prepack, prefetch)
             winners = disk_cache.remembered(
                 "linear",
                 [*key, sorted(available)],

@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count, product
 from statistics import median
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import host
-from .linear import linear
+from .linear import PREFETCHES, linear
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 RACED_ROWS = (1, 4, 16, 64, 256)
@@ -57,12 +58,12 @@ class Prepacked:
         return weight.data_ptr(), 0 if weight.is_inference() else weight._version, sample
 
 
-def available_routes(dtype: torch.dtype, lanes: int, prepack: bool, streaming: bool = False) -> dict[str, Route]:
-    routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes, streaming=streaming), "stock": functional.linear}
+def available_routes(dtype: torch.dtype, lanes: int, prepack: bool, prefetch: str = "panel") -> dict[str, Route]:
+    routes: dict[str, Route] = {"kernel": partial(linear, lanes=lanes, prefetch=prefetch), "stock": functional.linear}
     if dtype != torch.float32:
         routes["widened"] = widened
     if dtype == torch.bfloat16 and lanes == 16 and host.has_bfloat16_dot():
-        routes["paired"] = partial(linear, lanes=lanes, paired=True, streaming=streaming)
+        routes["paired"] = partial(linear, lanes=lanes, paired=True, prefetch=prefetch)
     if prepack:
         try:
             Prepacked()(torch.zeros(2, 32, dtype=dtype), torch.zeros(32, 32, dtype=dtype), None)
@@ -72,38 +73,52 @@ def available_routes(dtype: torch.dtype, lanes: int, prepack: bool, streaming: b
     return routes
 
 
-def streams_well(all_weights: Sequence[Tensor], lanes: int) -> bool:
-    """Streaming also leaves Python its caches, which no race shows, so it only has to keep up."""
-    streaming, cached = partial(linear, lanes=lanes, streaming=True), partial(linear, lanes=lanes)
-    return race(all_weights, {"kernel": streaming, "cached": cached}, (4,)) == ["kernel"]
+def best_prefetch(all_weights: Sequence[Tensor], lanes: int) -> str:
+    """Bypassing the caches also leaves them to Python, which no race shows, so it only has to keep up."""
+    ways: dict[str, Route] = {name: partial(linear, lanes=lanes, prefetch=name) for name in PREFETCHES}
+    groups, rivals = _warm_groups(all_weights, [ways["panel"]]), dict.fromkeys(ways, 0.0)
+    turns = count()
+    for rows in (1, 4):
+        for name, seconds in _typical_seconds(groups, ways, rows, 15, turns).items():
+            rivals[name] += seconds * (1 if name == "bypass" else HANDICAP)
+    return min(rivals, key=rivals.__getitem__)
 
 
-def race(all_weights: Sequence[Tensor], routes: dict[str, Route], sizes: Sequence[int] = RACED_ROWS) -> list[str]:
-    """The winner for each of these numbers of rows, on the model's own weights."""
-    by_shape = defaultdict(list)
-    for weight in all_weights:
-        by_shape[weight.shape].append(weight)
-    # A shape that occurs once is the output head: slow to time, and a small part of a pass.
-    groups = [weights for weights in by_shape.values() if len(weights) > 1] or list(by_shape.values())
-    for weights in groups:  # pages the weights in, compiles and packs, outside the timings
-        for weight in weights:
-            _time(routes.get("prepacked", routes["kernel"]), weight, 1)
-        for name in routes.keys() & OURS:
-            _time(routes[name], weights[0], 1)
-
-    winners, running, turn = [], dict(routes), 0
-    for rows in sizes:
-        samples: dict[str, list[float]] = {name: [] for name in running}
-        for _ in range(7 if rows <= 4 else 3):
-            for name, route in running.items():
-                turn += 1  # other weights each time, so that they come from memory as in a real pass
-                samples[name].append(sum(len(group) * _time(route, group[turn % len(group)], rows) for group in groups))
-        typical = {name: median(times) * (1 if name in OURS else HANDICAP) for name, times in samples.items()}
+def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
+    """The winner for each of `RACED_ROWS`, on the model's own weights."""
+    groups = _warm_groups(all_weights, [routes[name] for name in routes.keys() & {*OURS, "prepacked"}])
+    winners, running, turns = [], dict(routes), count()
+    for rows in RACED_ROWS:
+        seconds = _typical_seconds(groups, running, rows, 7 if rows <= 4 else 3, turns)
+        typical = {name: one * (1 if name in OURS else HANDICAP) for name, one in seconds.items()}
         winners.append(min(typical, key=typical.__getitem__))
         if rows >= 16:  # only widening catches up after this
             limit = HOPELESS * typical[winners[-1]]
             running = {name: route for name, route in running.items() if typical[name] < limit or name == "widened"}
     return winners
+
+
+def _warm_groups(all_weights: Sequence[Tensor], routes: Sequence[Route]) -> list[list[Tensor]]:
+    """The weights by shape. This pages them in, compiles and packs, outside the timings."""
+    by_shape = defaultdict(list)
+    for weight in all_weights:
+        by_shape[weight.shape].append(weight)
+    # A shape that occurs once is the output head: slow to time, and a small part of a pass.
+    groups = [weights for weights in by_shape.values() if len(weights) > 1] or list(by_shape.values())
+    for route, weights in product(routes, groups):
+        for weight in weights:
+            _time(route, weight, 1)
+    return groups
+
+
+def _typical_seconds(
+    groups: list[list[Tensor]], routes: dict[str, Route], rows: int, repeats: int, turns: Iterator[int]
+) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in routes}
+    for _, (name, route) in product(range(repeats), routes.items()):
+        turn = next(turns)  # other weights each time, so that they come from memory as in a real pass
+        samples[name].append(sum(len(group) * _time(route, group[turn % len(group)], rows) for group in groups))
+    return {name: median(times) for name, times in samples.items()}
 
 
 def _time(route: Route, weight: Tensor, rows: int) -> float:

@@ -8,12 +8,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .simd import emits
-from .vectors import BF16, F32, I64, Storage, Vectors
+from .vectors import BF16, F32, I64, Locality, Storage, Vectors
 
 CACHE_LINE = 64
 # By register width: the weight rows in a tile of 1, 2, ... input rows. Sums and weights fill the
 # 16 registers of AVX2 or the 32 of AVX-512.
-TILE_WIDTHS = {8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 4, 3, 3)}
+TILE_WIDTHS = {8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 3, 3, 3)}
+PAIRED_WIDTHS = (4, 4, 4, 4, 4, 4, 3, 3)  # these need no registers for widening
 
 
 def panel_size(lanes: int) -> int:
@@ -31,6 +32,7 @@ class Operands(NamedTuple):
     ahead: ir.Value  # address of weights that will be needed next
     ahead_size: ir.Value  # bytes of them to request meanwhile
     lead: ir.Value  # if not 0, request each row so many bytes before its use instead; at most `stride`
+    bypass: ir.Value  # if not 0, those requests go past the caches
 
 
 def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int, width: int, at: Operands) -> None:
@@ -52,9 +54,13 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int
             with streaming:  # past its end, a row hands over to its successor in the next tile
                 wanted = build.add(along, at.lead)
                 skip = build.select(build.icmp_unsigned("<", wanted, at.stride), I64(0), other_rows)
-                for start in starts:
-                    for line in range(0, step_size, CACHE_LINE):
-                        v.prefetch(v.offset(build.add(start, build.add(wanted, skip)), line), keep=False)
+                firsts = [build.add(start, build.add(wanted, skip)) for start in starts]
+                lines = [v.offset(first, line) for first in firsts for line in range(0, step_size, CACHE_LINE)]
+                with build.if_else(build.icmp_unsigned("!=", at.bypass, I64(0))) as branches:
+                    for branch, locality in zip(branches, (Locality.ONE_USE, Locality.LEVEL_1), strict=True):
+                        with branch:
+                            for address in lines:
+                                v.prefetch(address, locality)
             with cached:
                 ahead = build.add(at.ahead, build.mul(step.index, pace))
                 for line in range(0, width * step_size, CACHE_LINE):
@@ -87,7 +93,7 @@ def multiply_panel(_: Any, storage: Any, lanes: Any, paired: Any, rows: Any, ope
     def emit(v: Vectors, _storage: Any, _lanes: Any, _paired: Any, rows: ir.Value, operands: ir.Value) -> None:
         build = v.builder
         panel = Operands(*cgutils.unpack_tuple(build, operands))
-        for height, width in enumerate(TILE_WIDTHS[size], start=1):
+        for height, width in enumerate(PAIRED_WIDTHS if is_paired else TILE_WIDTHS[size], start=1):
             tiles = I64(panel_size(size) // width)
             with build.if_then(build.icmp_signed("==", rows, I64(height))):
                 share = build.udiv(panel.ahead_size, tiles)

@@ -30,6 +30,14 @@ class Storage(IntEnum):
         return 4 if self is Storage.FLOAT32 else 2
 
 
+class Locality(IntEnum):
+    """Where a prefetched line goes. The values are LLVM's."""
+
+    ONE_USE = 0
+    LEVEL_2 = 2
+    LEVEL_1 = 3
+
+
 class Vectors:
     """Emits LLVM instructions on float32 vectors of any length."""
 
@@ -169,9 +177,9 @@ class Vectors:
         """Stop the compiler from hoisting loads past this point, which would spill registers."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    def prefetch(self, address: ir.Value, keep: bool = True) -> None:
-        """Ask for a line in the level 2 cache or, unless `keep`, for one use only. Any address is safe."""
+    def prefetch(self, address: ir.Value, locality: Locality = Locality.LEVEL_2) -> None:
+        """Any address is safe."""
         signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         pointer = self.builder.inttoptr(address, I8.as_pointer())
-        self.builder.call(function, [pointer, I32(0), I32(2 if keep else 0), I32(1)])
+        self.builder.call(function, [pointer, I32(0), I32(int(locality)), I32(1)])

@@ -19,7 +19,7 @@ def launches(monkeypatch, tmp_path):
     """Makes our kernels win the race, and notes each launch."""
     monkeypatch.setenv("HF_SPECGEN_CACHE", str(tmp_path))
     monkeypatch.setattr(routes, "race", lambda *_: ["kernel"] * 5)
-    monkeypatch.setattr(routes, "streams_well", lambda *_: True)
+    monkeypatch.setattr(routes, "best_prefetch", lambda *_: "bypass")
     seen = set()
     for module, name in ((linear, "build_linear"), (attention, "build_attention"), (norm, "build_norm")):
         build = getattr(module, name)
@@ -109,7 +109,7 @@ def test_the_avx512_tiles_compile_to_wide_registers(tmp_path):
 
         assert host.vector_lanes() == 16
 
-        signature = "void(int64, Tuple((int64, int64, int64, int64, int64, boolean, int64, int64, int64)))"
+        signature = "void(int64, Tuple((int64, int64, int64, int64, int64, boolean, int64, int64, int64, int64)))"
         widened = numba.njit(signature)(lambda rows, operands: tiles.multiply_panel(1, 16, 0, rows, operands))
         paired = numba.njit(signature)(lambda rows, operands: tiles.multiply_panel(1, 16, 1, rows, operands))
         for panel, name in ((widened, "vfmadd"), (paired, "vdpbf16ps")):

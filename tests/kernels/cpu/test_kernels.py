@@ -47,7 +47,8 @@ def test_linear(dtype, variant, rows, outputs, steps, biased):
     found = linear.linear(inputs, weight, bias, **variant)
     assert_rounded(found, reference.linear(inputs, weight, bias))
     assert torch.equal(found[:, -1:], linear.linear(inputs[:, -1:], weight, bias, **variant))
-    assert torch.equal(found, linear.linear(inputs, weight, bias, **variant, streaming=True))
+    for prefetch in linear.PREFETCHES:
+        assert torch.equal(found, linear.linear(inputs, weight, bias, **variant, prefetch=prefetch))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
