@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, product
-from statistics import median
 
 import torch
 from torch import Tensor
@@ -79,7 +78,7 @@ def best_prefetch(all_weights: Sequence[Tensor], lanes: int) -> str:
     groups, rivals = _warm_groups(all_weights, [ways["panel"]]), dict.fromkeys(ways, 0.0)
     turns = count()
     for rows in (1, 4):
-        for name, seconds in _typical_seconds(groups, ways, rows, 15, turns).items():
+        for name, seconds in _typical_seconds(groups, ways, rows, 5, turns).items():
             rivals[name] += seconds * (1 if name == "bypass" else HANDICAP)
     return min(rivals, key=rivals.__getitem__)
 
@@ -89,7 +88,7 @@ def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
     groups = _warm_groups(all_weights, [routes[name] for name in routes.keys() & {*OURS, "prepacked"}])
     winners, running, turns = [], dict(routes), count()
     for rows in RACED_ROWS:
-        seconds = _typical_seconds(groups, running, rows, 7 if rows <= 4 else 3, turns)
+        seconds = _typical_seconds(groups, running, rows, 4 if rows <= 16 else 1, turns)
         typical = {name: one * (1 if name in OURS else HANDICAP) for name, one in seconds.items()}
         winners.append(min(typical, key=typical.__getitem__))
         if rows >= 16:  # only widening catches up after this
@@ -112,13 +111,15 @@ def _warm_groups(all_weights: Sequence[Tensor], routes: Sequence[Route]) -> list
 
 
 def _typical_seconds(
-    groups: list[list[Tensor]], routes: dict[str, Route], rows: int, repeats: int, turns: Iterator[int]
+    groups: list[list[Tensor]], routes: dict[str, Route], rows: int, streak: int, turns: Iterator[int]
 ) -> dict[str, float]:
+    """Each route runs a `streak` at a time, since a first call pays for what the last route did to the caches."""
     samples: dict[str, list[float]] = {name: [] for name in routes}
-    for _, (name, route) in product(range(repeats), routes.items()):
+    for _, (name, route), _ in product(range(3), routes.items(), range(streak)):
         turn = next(turns)  # other weights each time, so that they come from memory as in a real pass
         samples[name].append(sum(len(group) * _time(route, group[turn % len(group)], rows) for group in groups))
-    return {name: median(times) for name, times in samples.items()}
+    # The lower quartile: noise only adds time, and a wrong winner would be kept for good.
+    return {name: sorted(times)[len(times) // 4] for name, times in samples.items()}
 
 
 def _time(route: Route, weight: Tensor, rows: int) -> float:
