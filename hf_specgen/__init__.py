@@ -6,6 +6,9 @@
 Importing this package wraps `GenerationMixin.generate`. Calls without one of our drafters pass straight through.
 """
 
+from . import versions as _versions  # noqa: F401  (first: other modules would fail less clearly on another release)
+from .drafters.base import Drafter
+from .drafters.next_token import NextTokenDrafter
 from .generation import FallbackWarning, install_hook
 from .loading import load_drafter
 from .processors import EnsembleLogitsProcessor, LongShortFusion
@@ -13,14 +16,16 @@ from .training import train
 from .verifiers import EnsembleVerifier, optimal_acceptance
 
 __all__ = [
+    "Drafter",
     "EnsembleLogitsProcessor",
     "EnsembleVerifier",
     "FallbackWarning",
     "LongShortFusion",
+    "NextTokenDrafter",
     "load_drafter",
     "optimal_acceptance",
     "train",
 ]
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 
 install_hook()

@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from transformers import GenerationMixin
-
 from .drafters.base import Drafter, Settings
 from .drafters.echo import EchoDrafter
 from .drafters.model import ModelDrafter, SharedVocabulary, TranslatedVocabulary
@@ -21,7 +19,7 @@ from .pretrained import HUB_OPTIONS, file_finder, load_model, load_tokenizer
 from .saving import Contents, read_drafter
 from .saving.networks import saved_network
 from .target import Target, input_device, text_config
-from .target.placement import is_dispatched
+from .target.placement import checked_model, generating_model
 
 logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
@@ -54,9 +52,7 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
             for a draft model; `retrieval` for DFlash and EAGLE-3; `local_head`, `alpha`, `beta` and
             `prior` for DeLS-Spec on DFlash; and the usual Hub arguments. See docs/api.md.
     """
-    target = generating_model(model)
-    if target is None:
-        raise TypeError(f"`model` must be able to generate, as one from `AutoModelForCausalLM` is, not {_show(model)}.")
+    target = checked_model(model)
     settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})
 
     drafter: Drafter[Any]
@@ -83,18 +79,6 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
             "use the default drafter."
         )
     return drafter
-
-
-def generating_model(model: Any) -> Any:
-    """The model whose `generate` will run, inside any PEFT or `torch.compile` wrapper."""
-    model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
-        model = model.get_base_model()
-    if not isinstance(model, GenerationMixin):
-        return None
-    if all(weight.is_meta for weight in model.parameters()) and not any(map(is_dispatched, model.modules())):
-        raise ValueError(f"This {type(model).__name__} is on the meta device: load its weights first.")
-    return model
 
 
 def _show(value: Any) -> str:

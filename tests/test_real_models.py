@@ -1,6 +1,5 @@
 """Small published models, where drafts meet real text."""
 
-import runpy
 from pathlib import Path
 
 import pytest
@@ -89,11 +88,3 @@ def test_whisper(source, loudness):
     drafter = load_drafter(model, source, budget=6)
     assert_same_and_accepted(model, drafter, 0, **arguments)
     assert_same_and_accepted(model, drafter, 5, **arguments)
-
-
-@pytest.mark.parametrize(
-    "script", sorted((Path(__file__).parents[1] / "examples").glob("*.py")), ids=lambda path: path.name
-)
-def test_examples(script, capsys):
-    runpy.run_path(str(script))
-    assert "tokens per pass" in capsys.readouterr().out

@@ -1,7 +1,9 @@
 """How often a drafted token is accepted, by its rank and the drafter's confidence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+
+from ..tree import Path
 
 Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
 
@@ -21,7 +23,12 @@ class AcceptanceRates:
         # Otherwise the drafter's own order stands, or two early misses would make a chain follow its second choice.
         return list(zip(tokens, sorted(chances, reverse=True), strict=True))
 
-    def learn(self, offers: Offers, emitted: int) -> None:
+    def learn_along(self, offers: Mapping[Path, Offers], emitted: Sequence[int]) -> None:
+        """From a round's offers after each path, and the tokens that it emitted."""
+        for depth, token in enumerate(emitted):
+            self._learn(offers.get(tuple(emitted[:depth]), ()), token)
+
+    def _learn(self, offers: Offers, emitted: int) -> None:
         for rank, (token, probability) in enumerate(offers):
             kind = self._kind(rank, probability)
             hits, expected = self._tallies.get(kind, (0.0, 0.0))

@@ -1,6 +1,5 @@
 """What every drafter is: shared weights and memory, and one state for each request."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,7 +15,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 
 from ..budget import Budget, Experience, MeasuredBudget, PassCost
 from ..predictions import TOP, Prediction, top_predictions
-from ..saving import Contents, TargetIdentity, push_drafter, save_drafter
+from ..saving import Contents, Savable, TargetIdentity
 from ..stats import Totals
 from ..target.session import Session
 from ..tree import MAX_NODES, Allowance, Path, Tree
@@ -154,8 +153,8 @@ class Proposer(Protocol):
     def propose(self, turn: Turn) -> dict[int, Tree]: ...
 
 
-class Drafter(ABC, Generic[Memory]):
-    """Pass it to `generate` as `assistant_model`. Made by `load_drafter`."""
+class Drafter(Savable, Generic[Memory]):
+    """Pass it to `generate` as `assistant_model`. Made by `load_drafter`; to write one, see `NextTokenDrafter`."""
 
     exit_layer: int | None = None  # how many of the target's layers it wants to run ahead of the others
     taps: tuple[int, ...] = ()  # which of the target's `hidden_states` it wants to read
@@ -190,28 +189,10 @@ class Drafter(ABC, Generic[Memory]):
         return {row: state.propose(turn.allowances[row]) for row, state in turn.states.items()}
 
     def contents(self) -> Contents:
-        raise ValueError(
-            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
-        )
+        raise ValueError(f"A {type(self).__name__} holds nothing that hf_specgen can save: keep its data yourself.")
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Save what the drafter knows now, which includes fragments of the texts that it has seen."""
-        save_drafter(self.contents(), self.made_for, save_directory, overwrite)
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        private: bool | None = None,
-        token: str | bool | None = None,
-        revision: str | None = None,
-        commit_message: str = "Upload drafter",
-        overwrite: bool = False,
-    ) -> str:
-        """Upload the files of `save_pretrained` in one commit, and return its address."""
-        return push_drafter(
-            self.contents(), self.made_for, repo_id, private, token, revision, commit_message, overwrite
-        )
+    def _to_save(self) -> tuple[Contents, TargetIdentity]:
+        return self.contents(), self.made_for
 
     def reset(self) -> None:
         """Forget all that was learned in calls, and zero `stats`."""

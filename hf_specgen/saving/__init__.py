@@ -2,14 +2,14 @@
 
 from .contents import Contents, TargetIdentity
 from .folder import check_destination, check_made_for, read_drafter, read_saved, save_drafter
-from .hub import push_drafter
+from .savable import Savable
 
 __all__ = [
     "Contents",
+    "Savable",
     "TargetIdentity",
     "check_destination",
     "check_made_for",
-    "push_drafter",
     "read_drafter",
     "read_saved",
     "save_drafter",

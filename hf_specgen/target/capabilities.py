@@ -10,6 +10,7 @@ from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
 
 from ..tree import MAX_NODES
+from ..versions import CACHE_NAMES, INDEXES_HIDDEN_STATES, layer_kinds_and_options
 from . import stock
 from .stock import text_config
 
@@ -18,9 +19,9 @@ _TREE_LAYERS = (
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.StaticLayer,
     cache_utils.StaticSlidingWindowLayer,
-    cache_utils.DummyLayer,
+    getattr(cache_utils, "DummyLayer", None),
 )
-_TREE_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "output_hidden_states"}
+_TREE_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "output_hidden_states", *CACHE_NAMES}
 _HARMLESS_WINDOW_SETTING = re.compile("sliding_window|max_window_layers|.*_pattern")
 
 
@@ -42,9 +43,10 @@ def position_limit(model: Any) -> int:
 
 def attention_windows(model: Any) -> list[tuple[str, int | None]]:
     """For each cache layer: the kind of mask that it takes, and its sliding window."""
-    kinds, options = cache_utils.get_layer_types_and_kwargs(text_config(model))
-    named = getattr(text_config(model), "layer_types", None) or kinds  # a layer that shares keys has a mask too
-    windows = {kind: option.get("sliding_window") for kind, option in zip(kinds, options, strict=True)}
+    layers = layer_kinds_and_options(text_config(model))
+    # A layer that shares keys has a mask too.
+    named = getattr(text_config(model), "layer_types", None) or [kind for kind, _ in layers]
+    windows = {kind: options.get("sliding_window") for kind, options in layers}
     return [(kind, windows.get(kind)) for kind in named]
 
 
@@ -110,6 +112,8 @@ def check_call(call: stock.Call) -> None:
         raise Unsupported("an offloaded cache cannot be rewound while it is being moved")
     if call.model_kwargs.get("output_attentions"):
         raise Unsupported("attention weights are only collected by the plain loop")
+    if not INDEXES_HIDDEN_STATES and stock.chosen_hidden_states(call.model_kwargs.get("output_hidden_states")):
+        raise Unsupported("a list in `output_hidden_states` needs Transformers 5.23 or later")
     if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
         raise Unsupported("the inputs are not one row of tokens per sequence")
     switch = length_switch(call.model)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..tree import MAX_NODES, Tree
+from ..versions import record_past
 from . import stock
 from .capabilities import decoder_cache, length_switch
 from .session import Scores, Session
@@ -21,7 +22,7 @@ class ChainSession(Session):
     def _start(self, outputs: Any) -> None:
         self._ids = self.call.input_ids  # of the kept tokens
         self._steps = [self.call.model_kwargs]  # the model's inputs now, and after each scored node
-        self._cache = outputs.get("cache")
+        self._cache = outputs.get(self.call.cache_name)
         self._switch = length_switch(self.model)
         self._fixed_room = min(
             (layer.max_cache_len for layer in decoder_cache(self._cache).layers if hasattr(layer, "max_cache_len")),
@@ -50,8 +51,8 @@ class ChainSession(Session):
         while len(self._steps) <= width:
             self._steps.append(stock.one_step_on(self.model, self._outputs, self._steps[-1]))
         if start == 0:
-            self._cache.activate_past_recording(recurrent_states_to_keep=MAX_NODES)
-        kwargs = {**self._steps[width], "cache": self._cache}
+            record_past(self._cache, recurrent_states=MAX_NODES)
+        kwargs = {**self._steps[width], self.call.cache_name: self._cache}
         wanted = 1 if last_only else width - start
         ids = torch.cat([self._ids, tokens], dim=-1)
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=width - start, **kwargs)
@@ -61,9 +62,9 @@ class ChainSession(Session):
         with self._running():
             outputs = self.model(**inputs, return_dict=True)
         self._scored = tokens
-        if outputs.get("cache") is not self._cache:  # Phi-3 starts afresh where its RoPE switches
-            self._cache = outputs.get("cache")
-            self._cache.activate_past_recording(recurrent_states_to_keep=0)
+        if outputs.get(self.call.cache_name) is not self._cache:  # Phi-3 starts afresh where its RoPE switches
+            self._cache = outputs.get(self.call.cache_name)
+            record_past(self._cache, recurrent_states=0)
         return Scores.of(outputs, wanted)
 
     def _keep(self, paths: Sequence[Sequence[int]]) -> None:

@@ -1,10 +1,30 @@
-"""Where a model runs, and what accelerate and `torch.compile` have done to its modules."""
+"""Where a model runs, and what PEFT, accelerate and `torch.compile` have done to it."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
+
+
+def generating_model(model: Any) -> Any:
+    """The model whose `generate` will run, inside any PEFT or `torch.compile` wrapper."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    if not isinstance(model, GenerationMixin):
+        return None
+    if all(weight.is_meta for weight in model.parameters()) and not any(map(is_dispatched, model.modules())):
+        raise ValueError(f"This {type(model).__name__} is on the meta device: load its weights first.")
+    return model
+
+
+def checked_model(model: Any) -> Any:
+    if (found := generating_model(model)) is None:
+        given = repr(model) if isinstance(model, str | None) else f"a {type(model).__name__}"
+        raise TypeError(f"`model` must be able to generate, as one from `AutoModelForCausalLM` is, not {given}.")
+    return found
 
 
 def input_device(model: Any) -> torch.device:

@@ -19,9 +19,9 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
-from transformers.utils.output_capturing import selected_hidden_states
 
 from ..tree import MAX_NODES
+from ..versions import CACHE_NAMES
 from .placement import input_device
 
 PREFILL_ONLY_INPUTS = frozenset({"inputs_embeds", *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL})
@@ -45,8 +45,12 @@ class Call:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
 
     @property
+    def cache_name(self) -> str:
+        return next((name for name in CACHE_NAMES if name in self.model_kwargs), CACHE_NAMES[0])
+
+    @property
     def cache(self) -> Any:
-        return self.model_kwargs.get("cache")
+        return self.model_kwargs.get(self.cache_name)
 
     @property
     def cache_escapes(self) -> bool:
@@ -238,7 +242,9 @@ def one_step_on(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[
 
 def chosen_hidden_states(option: Any) -> list[int] | None:
     """The indices that `output_hidden_states` names, or None if it only says yes or no."""
-    return selected_hidden_states(option)
+    if option is None or isinstance(option, bool):
+        return None
+    return [option] if isinstance(option, int) else list(option)
 
 
 def attention_backend(model: Any) -> str:
@@ -254,7 +260,7 @@ def with_attention_backend(config: Any, name: str) -> Any:
 def build_output(call: Call, sequences: Tensor, scores: Any, logits: Any, hidden_states: list[Any], cache: Any) -> Any:
     if not call.config.return_dict_in_generate:
         return sequences
-    shared: dict[str, Any] = {"sequences": sequences, "scores": scores, "logits": logits, "cache": cache}
+    shared: dict[str, Any] = {"sequences": sequences, "scores": scores, "logits": logits, CACHE_NAMES[0]: cache}
     hidden: Any = tuple(hidden_states) if call.returns("hidden_states") else None
     if not call.model.config.is_encoder_decoder:
         return GenerateDecoderOnlyOutput(hidden_states=hidden, **shared)

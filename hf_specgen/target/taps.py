@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..versions import INDEXES_HIDDEN_STATES
 from . import stock
 
 
@@ -30,7 +31,7 @@ class Taps:
         asked = kwargs.get("output_hidden_states")
         chosen = stock.chosen_hidden_states(asked)
         own = self._indices if self.last_index is None else [*self._indices, self.last_index]
-        wanted = True if asked is True else [*(chosen or ()), *own]
+        wanted = True if asked is True or not INDEXES_HIDDEN_STATES else [*(chosen or ()), *own]
         outputs = self._inner(*args, **{**kwargs, "output_hidden_states": wanted})
         states = outputs.get("hidden_states") or ()
         if self._indices and (features := joined(states, self._indices)) is not None:

@@ -90,7 +90,7 @@ class TreeSession(Session):
             "input_ids": send(plan.tokens, self._device),
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
             "position_ids": send(plan.positions, self._device) + shift,
-            "cache": self._cache,
+            self.call.cache_name: self._cache,
             "return_dict": True,
         }
         if "logits_to_keep" in inputs:

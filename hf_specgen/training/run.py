@@ -18,9 +18,9 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, is_initialized
 
 from ..data import Example, read_examples
-from ..loading import generating_model
 from ..pretrained import load_model, load_tokenizer
 from ..saving import TargetIdentity, check_destination
+from ..target.placement import generating_model
 from ..tasks import reward_name
 from .corpus import Corpus, gather_texts, weights_digest
 from .ensemble_request import checked_goal, ensemble_recipe

@@ -16,7 +16,7 @@ from ..formats.diversed import HEAD, read_ensemble_head
 from ..models.ensemble_head import EnsembleHead, head_features
 from ..pretrained import check_hub_options, file_finder
 from ..processors import BANNED, EnsembleLogitsProcessor, checked_weight
-from ..saving import Contents, TargetIdentity, check_made_for, push_drafter, read_saved, save_drafter
+from ..saving import Contents, Savable, TargetIdentity, check_made_for, read_saved
 from ..saving.networks import saved_network
 from ..stats import Totals
 from ..target import Target, layer_count
@@ -41,7 +41,7 @@ class Mixing(NamedTuple):
     features: Tensor | None  # what the head read
 
 
-class EnsembleVerifier(Verifier):
+class EnsembleVerifier(Verifier, Savable):
     """DIVERSED (arXiv 2604.07622). **Lossy**: wherever there are drafts, the text follows
 
         weight × the target + (1 - weight) × the drafter
@@ -84,24 +84,7 @@ class EnsembleVerifier(Verifier):
         verifier.weight, verifier._head, verifier._source, verifier._saved = None, head.float(), name, saved
         return verifier
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Save a head from `hf-specgen train diversed` in another folder."""
-        save_drafter(*self._savable(), save_directory, overwrite)
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        private: bool | None = None,
-        token: str | bool | None = None,
-        revision: str | None = None,
-        commit_message: str = "Upload ensemble head",
-        overwrite: bool = False,
-    ) -> str:
-        """Upload the files of `save_pretrained` in one commit, and return its address."""
-        return push_drafter(*self._savable(), repo_id, private, token, revision, commit_message, overwrite)
-
-    def _savable(self) -> Saved:
+    def _to_save(self) -> Saved:
         if self._saved is None:
             raise ValueError(f"{self!r} has no head from `hf-specgen train diversed`, and only those can be saved.")
         return self._saved

@@ -8,6 +8,7 @@ from transformers.cache_utils import Cache, Fp8QuantizedLayer
 import hf_specgen
 from hf_specgen.target import capabilities, stock
 
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, shared_model
 
 PROMPT = random_prompts()
@@ -29,18 +30,18 @@ def test_three_turns_on_one_cache(oracle, model_type, kind, lengths):
     def next_turn(earlier):
         ids = torch.cat([earlier.sequences, torch.full((len(lengths), 3), 9)], dim=1)
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - 12), value=1)
-        return {"input_ids": ids, "attention_mask": mask, "cache": copy.deepcopy(earlier.cache)}
+        return {"input_ids": ids, "attention_mask": mask, CACHE: copy.deepcopy(earlier[CACHE])}
 
-    first = model.generate(**inputs, **options, cache=CACHES[kind](model))
+    first = model.generate(**inputs, **options, **{CACHE: CACHES[kind](model)})
     second = oracle.check(model, lambda: next_turn(first))
     third = model.generate(**next_turn(second), **options)
-    assert torch.equal(third.sequences, model.generate(**{**next_turn(second), "cache": None}, **options).sequences)
+    assert torch.equal(third.sequences, model.generate(**{**next_turn(second), CACHE: None}, **options).sequences)
 
 
 def test_a_cache_passed_with_only_the_new_tokens(oracle, llama):
     def arguments():
-        cache = llama(PROMPT["input_ids"][:, :4], use_cache=True).cache
-        return {**PROMPT, "input_ids": PROMPT["input_ids"][:, 4:], "cache": cache}
+        cache = llama(PROMPT["input_ids"][:, :4], use_cache=True)[CACHE]
+        return {**PROMPT, "input_ids": PROMPT["input_ids"][:, 4:], CACHE: cache}
 
     with torch.no_grad():
         oracle.check(llama, arguments, max_new_tokens=60)
@@ -48,7 +49,9 @@ def test_a_cache_passed_with_only_the_new_tokens(oracle, llama):
 
 def test_the_callers_cache_is_filled_without_a_return_dict(llama):
     cache = DynamicCache()
-    llama.generate(**PROMPT, cache=cache, max_new_tokens=9, assistant_model=hf_specgen.load_drafter(llama, budget=4))
+    llama.generate(
+        **PROMPT, **{CACHE: cache}, max_new_tokens=9, assistant_model=hf_specgen.load_drafter(llama, budget=4)
+    )
     assert cache.get_seq_length() == 20
 
 
@@ -63,7 +66,7 @@ def test_far_past_a_sliding_window(oracle):
 
 def test_a_quantised_cache_runs_plain(oracle, llama):
     def arguments():
-        return {**PROMPT, "cache": Cache(layers=[Fp8QuantizedLayer() for _ in range(4)])}
+        return {**PROMPT, CACHE: Cache(layers=[Fp8QuantizedLayer() for _ in range(4)])}
 
     oracle.check(llama, arguments, fallback="cannot be rewound")
 

@@ -9,6 +9,7 @@ from hf_specgen.drafters.base import DraftState
 
 from ..support.networks import network_drafter
 from ..support.oracle import DRAFTERS
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
 PROMPT = random_prompts()
@@ -60,12 +61,12 @@ def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place
             patch.setattr(DraftState, "observe", lambda state, outcome: fuse.put() or observe(state, outcome))
         extra = {"processor": {"logits_processor": [fuse]}, "streamer": {"streamer": fuse}}.get(place, {})
         with pytest.raises(error):
-            model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter, cache=cache, **extra)
+            model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter, **{CACHE: cache}, **extra)
 
     assert snapshot(model) == before
     assert torch.equal(model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter), expected)
     if place != "layer" or model_type == "llama":  # a pass that breaks off spoils a stock cache, as in plain decoding
-        assert torch.equal(model.generate(expected[:, :-3], cache=cache, max_new_tokens=3), expected)
+        assert torch.equal(model.generate(expected[:, :-3], **{CACHE: cache}, max_new_tokens=3), expected)
 
 
 @pytest.mark.parametrize("source", ["retrieval", "model", "dels", "eagle3"])

@@ -3,6 +3,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_specgen
 
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
 
@@ -27,7 +28,7 @@ def test_sliding_layers_forget():
     model, held = tiny_model("mistral"), []
 
     def note(_model, _inputs, outputs):
-        held.append(outputs.cache.layers[0].keys.untyped_storage().nbytes())
+        held.append(outputs[CACHE].layers[0].keys.untyped_storage().nbytes())
 
     drafter = hf_specgen.load_drafter(model, budget=4)
     model.register_forward_hook(note)

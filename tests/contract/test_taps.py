@@ -7,6 +7,7 @@ import torch
 from hf_specgen.drafters.base import DraftState
 from hf_specgen.target.exits import Exits
 
+from ..support.releases import CACHE
 from ..support.scripted import ScriptedDrafter
 from ..support.tiny import random_prompts, tiny_model
 
@@ -25,7 +26,7 @@ def assert_tapped(model, monkeypatch, lengths=(12,), cached=0, **options):
 
     monkeypatch.setattr(DraftState, "observe", note)
     if cached:
-        options["cache"] = model(inputs["input_ids"][:, :cached], use_cache=True).cache
+        options[CACHE] = model(inputs["input_ids"][:, :cached], use_cache=True)[CACHE]
     model.generate(**inputs, max_new_tokens=16, assistant_model=drafter, **options)
     assert drafter.stats.accepted > 0
     assert len(seen) == len(lengths)

@@ -12,6 +12,7 @@ from hf_specgen.formats import Checkpoint, dflash
 from hf_specgen.models.dflash import DFlash
 
 from ..support.networks import randomised
+from ..support.releases import CACHE
 from ..support.tiny import VOCABULARY
 from ..test_loading import assert_one_sentence
 from .reference import (
@@ -67,7 +68,7 @@ def assert_drafts_as(network, target, folder, shifted=False):
             noise_embeds=target.get_input_embeddings()(block),
             context_hidden_states=features(target, ids[:, :-1], indices),
             position_ids=torch.arange(ids.shape[1] - 1 + BLOCK)[None],
-            cache=_cache(network, ids.shape[1] - 1),
+            **{CACHE: _cache(network, ids.shape[1] - 1)},
         ).last_hidden_state
         for path, children in found.items():
             assert_offered(children, target.lm_head(states[0, len(path) + (not shifted)]))

@@ -10,6 +10,7 @@ import hf_specgen
 from hf_specgen.target import layer_count
 
 from .networks import Tips, network_drafter
+from .releases import CACHE
 from .scripted import ScriptedDrafter
 
 
@@ -110,10 +111,10 @@ def assert_same_output(output, plain, caches=True):
     assert type(output) is type(plain)
     assert list(output.keys()) == list(plain.keys())
     assert output.sequences.tolist() == plain.sequences.tolist()
-    for name in plain.keys() - {"sequences", "cache"}:
+    for name in plain.keys() - {"sequences", CACHE}:
         torch.testing.assert_close(output[name], plain[name], atol=1e-3, rtol=1e-3)
     if caches:
-        assert_same_cache(output.cache, plain.cache)
+        assert_same_cache(output[CACHE], plain[CACHE])
 
 
 def assert_same_cache(cache, plain):

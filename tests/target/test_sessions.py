@@ -9,6 +9,7 @@ from hf_specgen.target import Target, stock
 from hf_specgen.tree import Tree
 
 from ..support.oracle import Oracle
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
 MODELS = {name: tiny_model(name) for name in ("llama", "gemma3_text")}
@@ -57,7 +58,7 @@ def test_a_model_that_ignores_our_mask_or_positions_gets_chains(ignored, dtype):
 
 def test_a_window_that_the_model_ignores_is_not_applied():
     model = tiny_model(sliding_window=8)
-    Oracle("scripted").check(model, lambda: {**random_prompts(), "cache": transformers.DynamicCache()})
+    Oracle("scripted").check(model, lambda: {**random_prompts(), CACHE: transformers.DynamicCache()})
 
 
 def test_a_later_change_of_dtype_or_weights_is_followed():

@@ -13,6 +13,7 @@ from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter
 from ..support.oracle import assert_same_cache, blurred
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, shared_model
 from .mistakes import MISTAKES
 from .sampling import all_texts, chances, distance, next_probs, pair, written
@@ -120,7 +121,7 @@ def test_scores_and_cache_belong_to_the_text(llama, rule, lengths):
     assert torch.equal(plain.sequences, output.sequences)
     warped = [transformers.TopKLogitsWarper(50)(None, scores) for scores in seen]
     torch.testing.assert_close(list(output.scores), warped, atol=1e-3, rtol=1e-3)
-    assert_same_cache(output.cache, plain.cache)
+    assert_same_cache(output[CACHE], plain[CACHE])
 
 
 @pytest.mark.parametrize("rule", ["traversal", EnsembleVerifier(0.5)])

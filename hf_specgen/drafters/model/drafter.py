@@ -9,7 +9,8 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ...predictions import top_predictions
+from ...predictions import TOP, top_predictions
+from ...saving import Contents
 from ...target import Target, Unsupported, position_limit
 from ...tree import MAX_NODES, TYPICAL_ACCEPTANCE, Allowance, Children, Growth, Path, Tree
 from ..acceptance import AcceptanceRates
@@ -18,7 +19,6 @@ from .reader import Reader, Row
 from .vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-TOP = 8
 
 
 class ModelDrafter(Drafter[AcceptanceRates]):
@@ -45,6 +45,11 @@ class ModelDrafter(Drafter[AcceptanceRates]):
 
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
+
+    def contents(self) -> Contents:
+        raise ValueError(
+            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
+        )
 
     def begin(self, request: Request) -> "ModelState":
         return ModelState(request, self)
@@ -136,8 +141,7 @@ class ModelState(DraftState):
         return [self._rates.children(self._offers[path]) for path in paths]
 
     def learn(self, outcome: Outcome) -> None:
-        for depth, emitted in enumerate(outcome.tokens):
-            self._rates.learn(self._offers.get(tuple(outcome.tokens[:depth]), ()), emitted)
+        self._rates.learn_along(self._offers, outcome.tokens)
         self._offers = {}
 
 

@@ -41,9 +41,8 @@ class AsAccepted:
         return self._rates.children(list(zip(*prediction, strict=True)))
 
     def learn(self, outcome: Outcome, predictions: Mapping[Path, Prediction]) -> None:
-        for depth, emitted in enumerate(outcome.tokens):
-            prediction = predictions.get(tuple(outcome.tokens[:depth]), NOTHING)
-            self._rates.learn(list(zip(*prediction, strict=True)), emitted)
+        offers = {path: list(zip(*prediction, strict=True)) for path, prediction in predictions.items()}
+        self._rates.learn_along(offers, outcome.tokens)
 
 
 class WithRetrieval:

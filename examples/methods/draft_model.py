@@ -1,0 +1,12 @@
+"""A smaller model drafts for a larger one."""
+
+from transformers import pipeline
+
+import hf_specgen
+
+generator = pipeline("text-generation", "HuggingFaceTB/SmolLM2-360M-Instruct")
+drafter = hf_specgen.load_drafter(generator.model, "HuggingFaceTB/SmolLM2-135M-Instruct", budget=8)
+
+messages = [{"role": "user", "content": "Give me three tips for sleeping better."}]
+print(generator(messages, assistant_model=drafter, max_new_tokens=32, return_full_text=False)[0]["generated_text"])
+print(f"{drafter.stats.tokens_per_pass:.2f} tokens per pass")

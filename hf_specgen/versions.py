@@ -1,0 +1,47 @@
+"""The releases of Transformers that we support, and how they differ. It is imported first, to refuse any other."""
+
+import inspect
+import warnings
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+OLDEST, NEWEST = "5.17", "5.27"  # both are tested; pyproject.toml and .ci/run name them too
+
+
+def check_release(installed: str) -> None:
+    release, oldest, newest = (Version(text).release[:2] for text in (installed, OLDEST, NEWEST))
+    advice = (
+        f"hf_specgen supports Transformers {OLDEST} to {NEWEST}, and {installed} is installed: "
+        f'run `pip install "transformers=={NEWEST}.*"`'
+    )
+    if release < oldest or release[0] > newest[0]:
+        raise ImportError(f"{advice}.")
+    if release > newest:
+        warnings.warn(f"{advice} if a call with a drafter fails.", stacklevel=2)
+
+
+check_release(transformers.__version__)
+
+
+def _since(release: str) -> bool:
+    return Version(transformers.__version__).release[:2] >= Version(release).release
+
+
+CACHE_NAMES = ("cache",) if _since("5.24") else ("past_key_values", "cache_params")
+# Whether a list in `output_hidden_states` indexes the whole tuple. Earlier, it counted layers.
+INDEXES_HIDDEN_STATES = _since("5.23")
+
+
+def layer_kinds_and_options(config: Any) -> list[tuple[str, dict[str, Any]]]:
+    kinds, options = transformers.cache_utils.get_layer_types_and_kwargs(config)
+    if isinstance(options, dict):  # older releases give one for all layers
+        options = [{} if kind == "full_attention" else options for kind in kinds]
+    return list(zip(kinds, options, strict=True))
+
+
+def record_past(cache: Any, recurrent_states: int) -> None:
+    """Older releases keep no recurrent states, and say that such a cache cannot be cropped."""
+    activate = cache.activate_past_recording
+    activate(**({"recurrent_states_to_keep": recurrent_states} if inspect.signature(activate).parameters else {}))
