@@ -21,6 +21,10 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # two workers share the machine, and tiny models gain nothing from threads
 
 
+def pytest_addoption(parser):
+    parser.addoption("--drafter", action="append", help="run the contract only with this one of `DRAFTERS`")
+
+
 def pytest_configure(config):
     # In pyproject.toml, this would import the package before tests/__init__.py has run.
     config.addinivalue_line("filterwarnings", "error::hf_specgen.FallbackWarning")

@@ -124,7 +124,9 @@ def check_call(call: stock.Call) -> None:
 
 
 def check_rewinds(call: stock.Call) -> None:
-    if not call.cache.is_croppable:
+    # Older releases say that a quantised layer can be cropped, but crop only its newest part.
+    is_quantised = any("Quantized" in type(layer).__name__ for layer in decoder_cache(call.cache).layers)
+    if is_quantised or not call.cache.is_croppable:
         raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
 
 

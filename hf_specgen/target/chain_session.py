@@ -17,6 +17,7 @@ class ChainSession(Session):
     branches = False
     rows_can_part = False
     _cache: Any = None
+    _forgets = False  # older Phi-3 code drops its context at every step after the switch, which drafts cannot imitate
     _scored: Tensor | None = None  # tokens in the cache that are not yet kept or dropped
 
     def _start(self, outputs: Any) -> None:
@@ -33,7 +34,7 @@ class ChainSession(Session):
 
     @property
     def room(self) -> int:
-        room = super().room
+        room = 1 if self._forgets else super().room
         if self._fixed_room is not None:
             room = min(room, self._fixed_room - self.context)
         if self._switch is not None:
@@ -65,6 +66,7 @@ class ChainSession(Session):
         if outputs.get(self.call.cache_name) is not self._cache:  # Phi-3 starts afresh where its RoPE switches
             self._cache = outputs.get(self.call.cache_name)
             record_past(self._cache, recurrent_states=0)
+            self._forgets = self._cache.get_seq_length() < self.context
         return Scores.of(outputs, wanted)
 
     def _keep(self, paths: Sequence[Sequence[int]]) -> None:

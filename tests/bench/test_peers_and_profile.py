@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hf_specgen.bench import profile
 from hf_specgen.cli import main
 from hf_specgen.kernels.cpu import host, limits
 
@@ -68,10 +69,13 @@ def test_llama_cpp_is_refused_early(bench, folder, monkeypatch, capsys, file, mo
 @pytest.mark.skipif(host.vector_lanes() is None, reason="the CPU kernels need AVX2")
 def test_the_profile_accounts_for_every_part(folder, monkeypatch, capsys):
     monkeypatch.setattr(limits, "STEPS", 10_000)
+    profiles, measure = [], profile.profile_passes
+    monkeypatch.setattr(profile, "profile_passes", lambda *given: profiles.append(measure(*given)) or profiles[0])
     assert main(["profile", "--model", str(folder), "--context", "20", "--max-new-tokens", "4"]) == 0
     printed = capsys.readouterr().out
-    for name in ("linear layers", "attention", "norms", "the rest", "whole pass"):
-        assert float(re.search(rf"{name} +([\d.]+) +[\d.]+ +[\d.]+", printed)[1]) > 0
+    for name, seconds in {**profiles[0].parts[1], "whole pass": profiles[0].passes[1]}.items():
+        assert seconds > 0
+        assert re.search(rf"{name} +{1000 * seconds:.1f} +[\d.]+ +[\d.]+", printed)
     assert re.search(r"[\d.]+ GB/s from memory, \d+ GFLOP/s in float32", printed)
     assert 0 < float(re.search(r"bookkeeping: ([\d.]+)%", printed)[1]) < 100
     assert main(["profile", "--model", str(folder), "--context", "9999"]) == 2

@@ -4,6 +4,7 @@ import torch
 import hf_specgen
 
 from ..support.oracle import Oracle
+from ..support.releases import speculating
 from ..support.scripted import ScriptedDrafter
 from ..support.tiny import random_prompts, tiny_model
 
@@ -83,7 +84,7 @@ def test_rows_advance_independently_and_finished_rows_cost_nothing(texts):
     assert rows == [4] * 4 + [3] * 20
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_next", "bloom", "gpt2"])
+@pytest.mark.parametrize("model_type", speculating("gemma3_text", "qwen3_next", "bloom", "gpt2"))
 def test_batches_on_other_kinds_of_model(model_type):
     model = tiny_model(model_type)
     end = model.generate(**BATCH, max_new_tokens=6)[1, -1].item()

@@ -2,13 +2,12 @@ import copy
 
 import pytest
 import torch
-from transformers import DynamicCache, StaticCache
-from transformers.cache_utils import Cache, Fp8QuantizedLayer
+from transformers import Cache, DynamicCache, StaticCache, cache_utils
 
 import hf_specgen
 from hf_specgen.target import capabilities, stock
 
-from ..support.releases import CACHE
+from ..support.releases import CACHE, is_before
 from ..support.tiny import random_prompts, shared_model
 
 PROMPT = random_prompts()
@@ -57,16 +56,18 @@ def test_the_callers_cache_is_filled_without_a_return_dict(llama):
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "bloom"])
 def test_a_static_cache_by_name(oracle, model_type):
-    oracle.check(shared_model(model_type), PROMPT, cache_implementation="static")
+    fallback = "cannot be rewound" if model_type == "bloom" and is_before("5.24") else None
+    oracle.check(shared_model(model_type), PROMPT, cache_implementation="static", fallback=fallback)
 
 
 def test_far_past_a_sliding_window(oracle):
     oracle.check(shared_model("gemma3_text"), random_prompts([12, 3]), max_new_tokens=170)
 
 
+@pytest.mark.skipif(not hasattr(cache_utils, "Fp8QuantizedLayer"), reason="older quantised caches need more packages")
 def test_a_quantised_cache_runs_plain(oracle, llama):
     def arguments():
-        return {**PROMPT, CACHE: Cache(layers=[Fp8QuantizedLayer() for _ in range(4)])}
+        return {**PROMPT, CACHE: Cache(layers=[cache_utils.Fp8QuantizedLayer() for _ in range(4)])}
 
     oracle.check(llama, arguments, fallback="cannot be rewound")
 

@@ -9,7 +9,7 @@ from hf_specgen.drafters.base import DraftState
 
 from ..support.networks import network_drafter
 from ..support.oracle import DRAFTERS
-from ..support.releases import CACHE
+from ..support.releases import CACHE, speculating
 from ..support.tiny import random_prompts, tiny_model
 
 PROMPT = random_prompts()
@@ -44,7 +44,7 @@ class Fuse:
     ("place", "error"),
     [("processor", ValueError), ("streamer", KeyboardInterrupt), ("drafter", KeyError), ("layer", KeyboardInterrupt)],
 )
-@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+@pytest.mark.parametrize("model_type", speculating("llama", "lfm2"))
 def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place, error):
     model = tiny_model(model_type)
     expected = model.generate(**PROMPT, max_new_tokens=30)

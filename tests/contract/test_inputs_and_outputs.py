@@ -3,6 +3,7 @@ import torch
 
 import hf_specgen
 
+from ..support.releases import is_before
 from ..support.tiny import random_prompts, tiny_model
 
 PROMPT = random_prompts()
@@ -34,7 +35,9 @@ def test_placeholder_ids_are_never_drafted(oracle, llama):
 
 @pytest.mark.parametrize("selection", [True, [1, -1]])
 def test_hidden_states(oracle, selection):
-    assert len(oracle.check(tiny_model(), PROMPT, output_hidden_states=selection).hidden_states) == 24
+    fallback = "needs Transformers 5.23" if selection is not True and is_before("5.23") else None
+    output = oracle.check(tiny_model(), PROMPT, output_hidden_states=selection, fallback=fallback)
+    assert len(output.hidden_states) == 24
 
 
 def test_attentions(oracle):

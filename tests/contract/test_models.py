@@ -3,6 +3,7 @@ import torch
 import transformers
 
 from ..support.oracle import Oracle
+from ..support.releases import RECURRENT, speculating
 from ..support.tiny import random_prompts, shared_model, tiny_config, tiny_model
 
 PROMPT = random_prompts()
@@ -28,9 +29,16 @@ def test_attention_models_take_trees(oracle, model_type, backend):
     assert branched(output) or oracle.name not in ("scripted", "retrieval")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text", "lfm2", "mamba2", "bloom", "mpt", "gpt_neo"])
+@pytest.mark.parametrize(
+    "model_type", speculating("qwen3_next", "qwen3_5_text", "lfm2", "mamba2", "bloom", "mpt", "gpt_neo")
+)
 def test_recurrent_and_alibi_models_take_chains(oracle, model_type):
     assert not branched(oracle.check(shared_model(model_type), PROMPT, output_logits=True, use_cache=True))
+
+
+@pytest.mark.parametrize("model_type", [kind for kind in RECURRENT if not speculating(kind)])
+def test_recurrent_models_run_plain_on_older_releases(model_type):
+    Oracle("scripted").check(shared_model(model_type), PROMPT, use_cache=True, fallback="cannot be rewound")
 
 
 def test_a_backend_without_tree_masks_gets_chains(oracle):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ..support.oracle import assert_same_output
+from ..support.releases import speculating
 from ..support.scripted import ScriptedDrafter
 from ..support.tiny import random_prompts, shared_model
 
@@ -22,7 +23,7 @@ OPTIONS = st.fixed_dictionaries(
 
 
 @given(
-    model_type=st.sampled_from(["llama", "gemma3_text", "gpt2", "lfm2"]),
+    model_type=st.sampled_from(speculating("llama", "gemma3_text", "gpt2", "lfm2")),
     lengths=st.lists(st.integers(3, 14), min_size=1, max_size=3),
     options=OPTIONS,
     quality=st.sampled_from([0, 0.5, 0.9, 1]),

@@ -7,7 +7,7 @@ import torch
 from hf_specgen.drafters.base import DraftState
 from hf_specgen.target.exits import Exits
 
-from ..support.releases import CACHE
+from ..support.releases import CACHE, speculating
 from ..support.scripted import ScriptedDrafter
 from ..support.tiny import random_prompts, tiny_model
 
@@ -36,7 +36,7 @@ def assert_tapped(model, monkeypatch, lengths=(12,), cached=0, **options):
         torch.testing.assert_close(torch.cat(features), expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt2", "lfm2", "bloom"])
+@pytest.mark.parametrize("model_type", speculating("llama", "gemma3_text", "gpt2", "lfm2", "bloom"))
 def test_rows_of_a_batch_on_trees_and_chains(model_type, monkeypatch):
     assert_tapped(tiny_model(model_type), monkeypatch, [12, 5, 9])
 
@@ -61,7 +61,7 @@ def test_a_model_that_accelerate_has_hooked(monkeypatch):
     assert_tapped(model, monkeypatch)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt2", "lfm2", "mamba2"])
+@pytest.mark.parametrize("model_type", speculating("llama", "gemma3_text", "gpt2", "lfm2", "mamba2"))
 def test_training_reads_the_same_states(model_type):
     model, ids = tiny_model(model_type), random_prompts()["input_ids"]
     expected = model(ids, output_hidden_states=True).hidden_states[:4]

@@ -8,6 +8,7 @@ from hf_specgen.drafters.base import Outcome, Request
 from hf_specgen.tree import Allowance
 
 from ..support.oracle import blurred
+from ..support.releases import speculating
 from ..support.tiny import random_prompts, tiny_model
 
 PROMPT = random_prompts()
@@ -19,14 +20,14 @@ def speculate(model, drafter, count=41):
     return output.speculation
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mamba2", "qwen3_next"])
+@pytest.mark.parametrize("model_type", speculating("llama", "gemma3_text", "mamba2", "qwen3_next"))
 def test_a_perfect_draft_model_has_every_chain_accepted(model_type):
     model = tiny_model(model_type)
     stats = speculate(model, load_drafter(model, copy.deepcopy(model), budget=5, shape="chain"))
     assert (stats.passes, stats.accepted, stats.drafted) == (9, 32, 32)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mamba2"])
+@pytest.mark.parametrize("model_type", speculating("llama", "mamba2"))
 def test_after_rejections_and_rests_it_drafts_what_a_fresh_state_would(model_type):
     draft = tiny_model(model_type, seed=1)
     drafter = load_drafter(tiny_model(model_type), draft, budget=8, remember=False)

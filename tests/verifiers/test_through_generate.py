@@ -13,7 +13,7 @@ from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter
 from ..support.oracle import assert_same_cache, blurred
-from ..support.releases import CACHE
+from ..support.releases import CACHE, speculating
 from ..support.tiny import random_prompts, shared_model
 from .mistakes import MISTAKES
 from .sampling import all_texts, chances, distance, next_probs, pair, written
@@ -80,7 +80,7 @@ def speculate(model, drafter, verifier, lengths=(12,), **arguments):
     return model.generate(**random_prompts(lengths), **options, assistant_model=drafter, verifier=verifier)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mamba2"])
+@pytest.mark.parametrize("model_type", speculating("llama", "mamba2"))
 @pytest.mark.parametrize("rule", ["block", "multi-draft"])
 def test_a_perfect_draft_model_has_every_drawn_token_accepted(model_type, rule):
     model = shared_model(model_type)

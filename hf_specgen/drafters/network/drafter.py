@@ -17,6 +17,7 @@ from ...target import layer_count
 from ...target.lending import lend
 from ...target.taps import joined
 from ...tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
+from ...versions import INDEXES_HIDDEN_STATES
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Outcome, Request, Settings, Turn
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
@@ -144,7 +145,7 @@ class NetworkState(DraftState):
     def __init__(self, request: Request, drafter: NetworkDrafter, ranking: Ranking) -> None:
         super().__init__(request)
         self.context, self.beside = Context(), request.beside
-        self.model_kwargs_overrides = {"output_hidden_states": list(drafter.taps)}
+        self.model_kwargs_overrides = {"output_hidden_states": list(drafter.taps) if INDEXES_HIDDEN_STATES else True}
         self._drafter, self._ranking = drafter, ranking
         self._unread: list[Tensor] = []  # the target's states, up to the token before the root
         self._predictions: dict[Path, Prediction] = {}

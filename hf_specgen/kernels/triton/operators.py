@@ -51,6 +51,7 @@ def _attend(
     if (
         layout is not None
         and not options.get("dropout")
+        and (softcap is None or stock is _eager)  # SDPA ignores a cap
         and all(options.get(name) is None for name in ("position_bias", "s_aux"))
         and attention.fits(query, key, value, attention_mask, layout)
         and is_trusted(Heads(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3], softcap))

@@ -37,6 +37,7 @@ def prompts_on(device, lengths):
 )
 def test_a_whole_generate_on_unequal_rows(launches, device, kind, changes):
     model = tiny_model(kind, **SMALL, **changes).to(device)
+    model.set_attn_implementation("eager" if kind == "gemma2" else "sdpa")
     Oracle("scripted").check(model, prompts_on(device, [14, 5]), max_new_tokens=12, output_logits=kind == "gemma2")
     assert any(rows == 2 and nodes > 2 for rows, _, nodes, _ in launches)
 
