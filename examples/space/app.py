@@ -19,7 +19,7 @@ from methods import METHODS, TOKENIZER
 from race import MOST_CHARACTERS, MOST_NEW_TOKENS, MOST_PROMPT_TOKENS, Lane, Race, encode, prepare, run_race
 
 MOST_WAITING = 8
-PLAIN, FAST, FIRST_METHOD = "Plain", "With hf_specgen", next(iter(METHODS))
+PLAIN, FAST, FIRST_METHOD = "Plain", "Speculative", next(iter(METHODS))
 BUDGETS = {"Automatic": None, "4": 4, "8": 8, "16": 16, "32": 32}
 PROMPTS = [
     "Write a Python function that checks whether a number is prime.",
@@ -107,4 +107,5 @@ if __name__ == "__main__":
     if not os.environ.get("SPACES_ZERO_GPU"):  # there, only a handler has a GPU
         prepare(FIRST_METHOD)
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    demo.queue(max_size=MOST_WAITING, api_open=False).launch(theme=theme, css=pictures.CSS, ssr_mode=False)
+    demo.queue(max_size=MOST_WAITING, api_open=False)
+    demo.launch(theme=theme, css=pictures.CSS, ssr_mode=False, run_history=False)

@@ -1,5 +1,6 @@
 """The methods on offer, and the two models that they run on."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ import hf_specgen
 HERE = Path(__file__).parent
 DRAFTERS = HERE / "drafters" if (HERE / "drafters").is_dir() else HERE.parent / "drafters"  # a Space has its own copy
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if (cores := os.environ.get("CPU_CORES", "")).isdecimal():  # a Space sees all cores of its host, but may use only these
+    torch.set_num_threads(int(cores))
 
 
 def _load(size: str) -> Any:

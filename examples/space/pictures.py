@@ -10,7 +10,7 @@ _TEMPLATE_MARKS = str.maketrans({mark: f"&#{ord(mark)};" for mark in "${}`\\"}) 
 CSS = """
 .answer { white-space: pre-wrap; overflow-wrap: anywhere; font-family: var(--font-mono); font-size: 13px;
   min-height: 9em; padding: 10px; border: 1px solid var(--border-color-primary); border-radius: 8px; }
-.lane h3 { margin: 0 0 6px; } .lane h3 small { font-weight: normal; margin-left: 8px; }
+.lane h3 { margin: 0 0 6px; } .lane h3 small { font-weight: normal; margin-left: 8px; white-space: nowrap; }
 .drafted { background: #b9f0c6; color: #06280f !important; border-bottom: 2px solid #1a7f37; }
 .figures { display: flex; flex-wrap: wrap; gap: 8px 32px; } .figures b { font-size: 22px; display: block; }
 .lossy { background: #ffe1b3; color: #4d2d00 !important; padding: 6px 10px; border-radius: 8px; }

@@ -67,8 +67,8 @@ def start(page, prompt, method="Retrieval", tokens=16):
 
 def finish(page, *arguments, **options):
     """Races, checks the colours against the counts, and returns the figures."""
+    page.locator(".figures").evaluate_all("earlier => earlier.forEach(one => one.className = '')")
     start(page, *arguments, **options)
-    expect(page.locator(".figures")).to_have_count(0, timeout=PATIENCE)
     expect(page.locator(".figures")).to_be_visible(timeout=PATIENCE)
     figures = page.locator("#figures").inner_text()
     assert page.locator("#fast .drafted").count() == int(re.search(r"(\d+) of \d+", figures)[1])
