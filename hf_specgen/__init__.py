@@ -7,16 +7,15 @@ Importing this package wraps `GenerationMixin.generate`. Calls without one of ou
 """
 
 from . import versions as _versions  # noqa: F401  (first: other modules would fail less clearly on another release)
-from .drafters.base import Drafter
 from .drafters.next_token import NextTokenDrafter
-from .generation import FallbackWarning, install_hook
+from .generation import FallbackWarning
+from .generation import install_hook as _install_hook
 from .loading import load_drafter
 from .processors import EnsembleLogitsProcessor, LongShortFusion
 from .training import train
 from .verifiers import EnsembleVerifier, optimal_acceptance
 
 __all__ = [
-    "Drafter",
     "EnsembleLogitsProcessor",
     "EnsembleVerifier",
     "FallbackWarning",
@@ -28,4 +27,4 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-install_hook()
+_install_hook()

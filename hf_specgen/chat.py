@@ -1,12 +1,13 @@
 """From a conversation to the arguments of `generate`, for the command line and the benchmark."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from .data import Example
 from .target import input_device, position_limit
+from .target.stock import token_set
 
 
 def encode(tokenizer: Any, turns: Sequence[str], raw: bool = False) -> list[int]:
@@ -53,7 +54,7 @@ def generate_arguments(
     }
 
 
-def through_end(tokens: list[int], ends: int | Container[int] | None) -> list[int]:
+def through_end(tokens: list[int], ends: int | Iterable[int] | None) -> list[int]:
     """Without what follows the first end token, which is padding."""
-    ends = {ends} if isinstance(ends, int) else ends or ()
+    ends = token_set(ends)
     return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))]

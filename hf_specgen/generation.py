@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from .drafters.base import Drafter, Proposer
 from .drafters.drawn import DrawnDrafts
+from .drafters.next_token import our_drafter
 from .loop import Loop
 from .stats import Speculation
 from .target import Target, Unsupported, layer_count, stock
@@ -33,8 +35,8 @@ def install_hook() -> None:
 
     @functools.wraps(plain)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        drafter = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
-        if not isinstance(drafter, Drafter):
+        assistant = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
+        if (drafter := our_drafter(assistant)) is None:
             return plain(self, *args, **kwargs)
         arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
         del arguments["assistant_model"]
@@ -52,7 +54,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
     def note_fallback(reason: str) -> None:
         stats.fallback = reason
         if drafter.first_fallback_for(reason):
-            warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=2)
+            warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
 
     def decode(call: stock.Call) -> Any:
         rule = verifier.for_call(call, stats)
@@ -91,13 +93,17 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
 def _proposer(drafter: Drafter, verifier: Verifier, model: Any) -> Proposer:
     if verifier.drawing is None:
         return drafter
-    if drafter.lacks_distribution:
-        raise ValueError(
-            f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
-            f"{drafter.lacks_distribution}: use a draft model, DFlash or EAGLE-3 without retrieval, or the match rule."
-        )
+    drawn = DrawnDrafts(drafter, verifier.drawing)
     verifier.check(model, drafter.state_width)
-    return DrawnDrafts(drafter, verifier.drawing)
+    return drawn
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's own line, which lies beyond frames of several libraries."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (__package__, "transformers", "torch"):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def _count_plain_steps(stats: Speculation, model: Any, output: Any, prompt_length: int) -> None:

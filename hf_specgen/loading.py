@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from .drafters.base import Drafter, Settings
-from .drafters.echo import EchoDrafter
+from .drafters.echo import LAYERSKIP_MARK, EchoDrafter
 from .drafters.model import ModelDrafter, SharedVocabulary, TranslatedVocabulary
 from .drafters.network import DeLSDrafter, DFlashDrafter, Eagle3Drafter
 from .drafters.retrieval import RetrievalDrafter
@@ -20,6 +20,7 @@ from .saving import Contents, read_drafter
 from .saving.networks import saved_network
 from .target import Target, input_device, text_config
 from .target.placement import checked_model, generating_model
+from .target.stock import token_set
 
 logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
@@ -82,6 +83,8 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
     return repr(value) if isinstance(value, str | int | float | None) else f"a {type(value).__name__}"
 
 
@@ -130,7 +133,7 @@ def _saved_drafter(model: Any, settings: Settings, source: Any, options: dict[st
         if is_bare_word:
             raise ValueError(unknown) from error
         raise
-    if hasattr(draft_model.config, "echo_exit_layer"):
+    if hasattr(draft_model.config, LAYERSKIP_MARK):
         logger.warning(
             "%s will draft as a second model. For ECHO, generate with it, and use the source 'echo'.", source
         )
@@ -197,7 +200,7 @@ def _model_drafter(
             raise TypeError(f"`{name}` must be a loaded tokenizer, not {_show(given)}.")
     configs = [text_config(one) for one in (model, draft_model)]
     sizes = [config.vocab_size for config in configs]
-    ends = [_as_set(getattr(config, "eos_token_id", None)) for config in configs]
+    ends = [token_set(getattr(config, "eos_token_id", None)) for config in configs]
     vocabulary: SharedVocabulary | TranslatedVocabulary = SharedVocabulary(*sizes)
     # Sizes also differ when one model pads its vocabulary, but then the end tokens agree.
     if assistant_tokenizer is not None or (sizes[0] != sizes[1] and all(ends) and not ends[0] & ends[1]):
@@ -212,10 +215,6 @@ def _model_drafter(
                 )
             vocabulary = TranslatedVocabulary(tokenizer, assistant_tokenizer, *sizes)
     return ModelDrafter(model, settings, draft_model, vocabulary)
-
-
-def _as_set(tokens: int | list[int] | None) -> set[int]:
-    return {tokens} if isinstance(tokens, int) else set(tokens or ())
 
 
 def _tokenizer_of(model: Any, hub: dict[str, Any]) -> Any:

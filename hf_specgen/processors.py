@@ -10,10 +10,9 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessor
 
 from .local_heads import LoadedHead, load_local_head
-from .models.vocabulary import Borrowed
 from .pretrained import check_hub_options
 from .target.follower import Follower
-from .target.lending import lend
+from .target.lending import Borrowed, lend
 
 DEFAULT_WEIGHT = 0.3
 BANNED = -1e4  # some processors ban with a huge finite number
@@ -38,7 +37,7 @@ class LongShortFusion(LogitsProcessor):
         prompt_length: int = 0,
         tokens: Tensor | None = None,
     ) -> None:
-        """`tokens` are those that the scores stand for, if not all."""
+        """Private: use `from_pretrained`. `tokens` are those that the scores stand for, if not all."""
         self.alpha = _schedule("alpha", loaded.tuned.get("alpha", DEFAULT_WEIGHT) if alpha is None else alpha)
         self.beta = _schedule("beta", loaded.tuned.get("beta", DEFAULT_WEIGHT) if beta is None else beta)
         if loaded.prior is None and any(self.beta):
@@ -63,7 +62,7 @@ class LongShortFusion(LogitsProcessor):
         prompt_length: int = 0,
         **hub: Any,
     ) -> "LongShortFusion":
-        """The arguments are those of `load_drafter`."""
+        """The head reads what follows `prompt_length`. The other arguments are those of `load_drafter`."""
         check_hub_options(hub, "alpha", "beta", "prior", "prompt_length")
         return cls(load_local_head(local_head, model, prior, **hub), lend(model), alpha, beta, prompt_length)
 
@@ -110,12 +109,12 @@ class EnsembleLogitsProcessor(LogitsProcessor):
         logits = torch.nn.functional.pad(logits, (0, scores.shape[1] - logits.shape[1]), value=-torch.inf)
         target_probs = scores.softmax(dim=-1)
         draft_probs = logits.masked_fill(scores < BANNED, -torch.inf).softmax(dim=-1)
-        return self.mix(target_probs, draft_probs.where(~draft_probs.isnan(), target_probs), self.weight).log()
+        return mix(target_probs, draft_probs.where(~draft_probs.isnan(), target_probs), self.weight).log()
 
-    @staticmethod
-    def mix(target_probs: Tensor, draft_probs: Tensor, weight: float | Tensor) -> Tensor:
-        """Probabilities are mixed, not logits."""
-        return weight * target_probs + (1 - weight) * draft_probs
+
+def mix(target_probs: Tensor, draft_probs: Tensor, weight: float | Tensor) -> Tensor:
+    """Probabilities are mixed, not logits."""
+    return weight * target_probs + (1 - weight) * draft_probs
 
 
 def checked_weight(weight: Any) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
-OLDEST, NEWEST = "5.17", "5.27"  # both are tested; pyproject.toml and .ci/run name them too
+OLDEST, NEWEST = "5.17", "5.27"  # .ci/run tests both
 
 
 def check_release(installed: str) -> None:

@@ -94,3 +94,11 @@ def test_verifier_names(llama):
 
 def test_importing_the_package_does_not_import_numba():
     subprocess.run([sys.executable, "-c", "import sys, hf_specgen; assert 'numba' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("obstacle", [{"num_beams": 2}, {"use_cache": False}])
+def test_a_fallback_is_blamed_on_the_callers_line(llama, obstacle):
+    drafter = hf_specgen.load_drafter(llama, budget=2)
+    with pytest.warns(hf_specgen.FallbackWarning) as caught:
+        llama.generate(torch.tensor([[5, 6]]), max_new_tokens=2, assistant_model=drafter, **obstacle)
+    assert caught.pop(hf_specgen.FallbackWarning).filename == __file__

@@ -25,7 +25,7 @@ def run(*command, cwd, **environment):
 def test_the_wheel_holds_the_whole_package_and_runs(tmp_path, saved_llama):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "hf_specgen", source / "hf_specgen", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "MANIFEST.in"):
         shutil.copy(ROOT / name, source)
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     (wheel,) = source.glob("dist/*.whl")

@@ -33,15 +33,19 @@ On a CPU, the speed-up includes that of hf_specgen's kernels. No drafter keeps y
 """
 
 
-@GPU(duration=120)
 def race(prompt: str | None, name: str, budget: str, temperature: float, max_new_tokens: int) -> Iterator[tuple]:
     try:
         inputs = encode(prompt or "")
     except ValueError as error:
         raise gr.Error(str(error), print_exception=False) from None
-    with closing(run_race(inputs, name, BUDGETS[budget], temperature, int(max_new_tokens))) as states:
+    yield from _frames(inputs, name, BUDGETS[budget], temperature, int(max_new_tokens))
+
+
+@GPU(duration=60)
+def _frames(inputs: Any, name: str, *settings: Any) -> Iterator[tuple]:
+    with closing(run_race(inputs, name, *settings)) as states:
         for state in states:
-            yield _lane(PLAIN, state.plain, True), _lane(FAST, state.fast, state.plain.finished), *_results(state)
+            yield _lane(PLAIN, state.plain, True), _lane(name, state.fast, state.plain.finished), *_results(state)
 
 
 def _lane(title: str, lane: Lane, has_turn: bool) -> str:
@@ -73,8 +77,10 @@ def _about(name: str) -> str:
     return pictures.about(METHODS[name].about, lossy=METHODS[name].verifier is not None)
 
 
-def _round(trees: list[str], number: float) -> str:
-    return trees[min(int(number), len(trees)) - 1] if trees else ""
+def _round(trees: list[str], number: Any) -> str:
+    """While someone types, `number` can be anything."""
+    number = int(number) if isinstance(number, int | float) else 1
+    return trees[max(min(number, len(trees)), 1) - 1] if trees else ""
 
 
 with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
@@ -99,9 +105,11 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
 
     settings, shown = [prompt, method, budget, temperature, length], [plain, fast, figures, trees, number, tree]
     running = start.click(race, settings, shown, concurrency_limit=1, show_progress="minimal", show_progress_on=plain)
-    stop.click(None, cancels=running)
+    stop.click(lambda: gr.Info("Stopped.", duration=3), cancels=running, queue=False)
     method.change(_about, method, about, queue=False, show_progress="hidden")
-    number.input(_round, [trees, number], tree, queue=False, show_progress="hidden", trigger_mode="always_last")
+    number.input(
+        _round, [trees, number], tree, queue=False, preprocess=False, show_progress="hidden", trigger_mode="always_last"
+    )
 
 if __name__ == "__main__":
     if not os.environ.get("SPACES_ZERO_GPU"):  # there, only a handler has a GPU

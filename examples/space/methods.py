@@ -63,7 +63,7 @@ LOSSY_BUDGET = 8  # a measured one would make the text follow the machine's timi
 
 
 @cache
-def warm_drafter(name: str, budget: int | None) -> hf_specgen.Drafter:
+def warm_drafter(name: str, budget: int | None) -> Any:
     """With `remember=False`, every call starts from the tables as they were saved, so visitors can share it."""
     method = METHODS[name]
     budget = budget or (LOSSY_BUDGET if method.verifier else None)

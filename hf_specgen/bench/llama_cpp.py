@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..target.stock import token_set
 from .measure import Measurement
 
 BUILD = 'CMAKE_ARGS="-DGGML_NATIVE=ON" pip install --no-binary llama-cpp-python llama-cpp-python'
@@ -33,8 +34,7 @@ def _library() -> Any:
 
 class LlamaCpp:
     def __init__(self, path: Path, model: Any, context: int, on_cpu: bool) -> None:
-        threads, ends = torch.get_num_threads(), model.generation_config.eos_token_id
-        self._ends = {ends} if isinstance(ends, int) else set(ends or ())
+        threads, self._ends = torch.get_num_threads(), token_set(model.generation_config.eos_token_id)
         self._llama = _library().Llama(
             str(path),
             n_ctx=context,

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens",
         type=count,
         metavar="N",
-        help="how much text (default: 100000; dflash, dels: 300000; diversed: 30000)",
+        help="how much text (default: " + ", ".join(f"{name} {size}" for name, size in DEFAULT_TOKENS.items()) + ")",
     )
     add(
         "--exit-layer",

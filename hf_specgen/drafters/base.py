@@ -189,7 +189,9 @@ class Drafter(Savable, Generic[Memory]):
         return {row: state.propose(turn.allowances[row]) for row, state in turn.states.items()}
 
     def contents(self) -> Contents:
-        raise ValueError(f"A {type(self).__name__} holds nothing that hf_specgen can save: keep its data yourself.")
+        raise ValueError(
+            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
+        )
 
     def _to_save(self) -> tuple[Contents, TargetIdentity]:
         return self.contents(), self.made_for

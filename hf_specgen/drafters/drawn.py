@@ -19,6 +19,12 @@ class DrawnDrafts:
     rules but the match rule are biased if a token's value decides whether it is tried."""
 
     def __init__(self, drafter: Drafter[Any], drawing: Drawing) -> None:
+        if drafter.lacks_distribution:
+            raise ValueError(
+                f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
+                f"{drafter.lacks_distribution}: use a draft model, DFlash or EAGLE-3 without retrieval, "
+                "or the match rule."
+            )
         self._drafter, self._drawing = drafter, drawing
         self.branches = drafter.branches and drawing.branches
         self._rates = drafter.rank_rates((drawing.name, self.branches))

@@ -1,10 +1,11 @@
 """The base class for drafters that users write."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from operator import index
 from typing import Any
 
+from ..stats import Totals
 from ..target import Target
 from ..target.placement import checked_model
 from ..tree import Allowance, Children, Path, Tree, grow_tree
@@ -12,16 +13,27 @@ from .acceptance import AcceptanceRates, Offers
 from .base import Drafter, DraftState, Outcome, Request, Settings
 
 
-class NextTokenDrafter(Drafter[AcceptanceRates]):
+class NextTokenDrafter(ABC):
     """Subclass it, write `suggest`, and pass an instance as `assistant_model`. Lossless, whatever it suggests.
 
-    It takes the options that all drafters take: `budget`, `shape`, `kernels`, `prepack` and `remember`.
+    The options are those of `load_drafter`.
     """
 
-    def __init__(self, model: Any, *, budget: int | None = None, **options: Any) -> None:
-        model, settings = checked_model(model), Settings(budget, **options)
-        super().__init__(model, settings)
-        Target(model, settings.kernels, settings.prepack).warm_up(timed=budget is None)
+    def __init__(
+        self,
+        model: Any,
+        *,
+        budget: int | None = None,
+        shape: str = "tree",
+        kernels: bool = True,
+        prepack: bool = False,
+        remember: bool = True,
+    ) -> None:
+        model = checked_model(model)
+        # It holds a `Drafter` instead of being one, so that no name in a subclass can meet one of ours.
+        inner = self._hf_specgen_drafter = _Suggested(model, Settings(budget, shape, kernels, prepack, remember), self)
+        self.config, self.generation_config = inner.config, inner.generation_config
+        Target(model, kernels, prepack).warm_up(timed=budget is None)
 
     @abstractmethod
     def suggest(self, tokens: list[int]) -> Mapping[int, float]:
@@ -29,6 +41,31 @@ class NextTokenDrafter(Drafter[AcceptanceRates]):
 
         `tokens` are the prompt, the answer so far, and the drafts on one branch of the tree.
         """
+
+    @property
+    def stats(self) -> Totals:
+        return self._hf_specgen_drafter.stats
+
+    def reset(self) -> None:
+        """Forget what was accepted, and zero `stats`."""
+        self._hf_specgen_drafter.reset()
+
+
+def our_drafter(assistant: Any) -> Drafter[Any] | None:
+    """What `assistant_model` stands for, if it is ours."""
+    if isinstance(assistant, type) and issubclass(assistant, NextTokenDrafter):
+        raise TypeError(f"`assistant_model` takes an instance, not a class: pass `{assistant.__name__}(model)`.")
+    if not isinstance(assistant, NextTokenDrafter):
+        return assistant if isinstance(assistant, Drafter) else None
+    if not hasattr(assistant, "_hf_specgen_drafter"):
+        raise TypeError(f"{type(assistant).__name__}.__init__ must call `super().__init__(model)`.")
+    return assistant._hf_specgen_drafter
+
+
+class _Suggested(Drafter[AcceptanceRates]):
+    def __init__(self, model: Any, settings: Settings, owner: NextTokenDrafter) -> None:
+        self.owner = owner
+        super().__init__(model, settings)
 
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
@@ -38,9 +75,9 @@ class NextTokenDrafter(Drafter[AcceptanceRates]):
 
 
 class _State(DraftState):
-    def __init__(self, request: Request, drafter: NextTokenDrafter) -> None:
+    def __init__(self, request: Request, drafter: _Suggested) -> None:
         super().__init__(request)
-        self._drafter, self._rates = drafter, drafter.memory
+        self._drafter, self._rates = drafter.owner, drafter.memory
         self._offers: dict[Path, Offers] = {}  # this round's
 
     def propose(self, allowance: Allowance) -> Tree:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..target.lending import Borrowed
 from .layers import Layer, LayerConfig, Rotary, attend
-from .vocabulary import Borrowed, VocabularyConfig, VocabularyEnds
+from .vocabulary import VocabularyConfig, VocabularyEnds
 
 
 @dataclass(frozen=True)

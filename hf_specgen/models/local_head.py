@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .vocabulary import Borrowed, look_up
+from ..target.lending import Borrowed
+from .vocabulary import look_up
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..target.lending import Borrowed, linear_of
+
 
 @dataclass(frozen=True)
 class VocabularyConfig:
@@ -14,15 +16,6 @@ class VocabularyConfig:
     own_head: bool = False
     scaled_embedding: bool = False  # whether a borrowed embedding is scaled as the target scales it
     biased_head: bool = False  # whether a borrowed head keeps any bias that the target has
-
-
-@dataclass(frozen=True)
-class Borrowed:
-    """The target's own weights, shared and never changed."""
-
-    embedding: Tensor
-    embedding_scale: float
-    head: nn.Linear
 
 
 class VocabularyEnds(nn.Module):
@@ -63,14 +56,3 @@ class VocabularyEnds(nn.Module):
 def look_up(table: Tensor, tokens: Tensor) -> Tensor:
     """Prompts can hold placeholders that have no embedding, and any row will do for a draft."""
     return table[tokens.to(table.device).clamp(0, len(table) - 1)]
-
-
-def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    """A plain layer around these very tensors."""
-    layer = nn.Linear(1, 1, bias=False, device="meta")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and not isinstance(tensor, nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        setattr(layer, name, tensor)
-    layer.out_features, layer.in_features = weight.shape
-    return layer

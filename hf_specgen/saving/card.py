@@ -38,7 +38,7 @@ def _ensemble_card(contents: Contents, target: str, source: str, old: str | None
         "# An ensemble head for hf_specgen\n\nA head for DIVERSED (arXiv 2604.07622), which verifies drafts against a "
         "mixture of model and drafter. **It is lossy: it changes the text.** Measure it on any task but its own."
     )
-    drafter = json.dumps((contents.training or {}).get("draft_model", "DRAFTER"))
+    drafter = json.dumps((contents.training or {}).get("draft_model", "DRAFTER")) + ', shape="chain", budget=8'
     return _card(about, target, _usage(target or "MODEL", drafter, source), contents.training, old, "hf_specgen")
 
 

@@ -1,4 +1,4 @@
-"""The only code that knows the insides of models, caches and `generate`."""
+"""The insides of models, caches and `generate`, kept from the loop and the methods."""
 
 from .capabilities import Unsupported, position_limit
 from .layers import layer_count

@@ -1,12 +1,20 @@
 """The embedding and the output head, for drafting networks that have none of their own."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..models.vocabulary import Borrowed, linear_of
+
+@dataclass(frozen=True)
+class Borrowed:
+    """The target's own weights, shared and never changed."""
+
+    embedding: Tensor
+    embedding_scale: float
+    head: nn.Linear
 
 
 def lend(model: Any) -> Borrowed:
@@ -29,3 +37,14 @@ def _weight(module: Any, name: str = "weight") -> Tensor | None:
         with align_module_device(module), torch.no_grad():
             return getattr(module, name).clone()
     return weight
+
+
+def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """A plain layer around these very tensors."""
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(layer, name, tensor)
+    layer.out_features, layer.in_features = weight.shape
+    return layer

@@ -1,7 +1,7 @@
 """Our dealings with the stock `generate`, and its private names."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -99,6 +99,11 @@ class Call:
 
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def token_set(tokens: int | Iterable[int] | None) -> set[int]:
+    """Settings name one token, several or none."""
+    return {tokens} if isinstance(tokens, int) else set(tokens or ())
 
 
 def _resolve_config(model: Any, arguments: dict[str, Any]) -> Any:

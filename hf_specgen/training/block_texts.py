@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from ..models.dflash import Blocks, DFlash
+from ..predictions import TOP
 from ..target.exits import Exits
 from .corpus import Text
 from .job import Job
 from .recipe import read_texts
 from .shards import Shard
-
-TOP = 8
 
 
 class BlockTexts:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.dflash import DFlash
-from ..models.vocabulary import Borrowed
+from ..target.lending import Borrowed
 
 _MASK, _ANCHOR, _CONTEXT = range(3)
 

@@ -20,9 +20,10 @@ from .job import Job
 from .recipe import Figures, Recipe
 from .rotated_adam import RotatedAdam
 from .sampled_softmax import SampledSoftmax
+from .writer import ANSWER_TEMPERATURE
 
 TEXTS, ANCHORS, EPOCHS = 4, 64, 3
-TEMPERATURE = 0.7  # that of the written text, so that every slot learns the same model
+TEMPERATURE = ANSWER_TEMPERATURE  # so that every slot learns the same model
 
 
 class DistilDFlash(Recipe):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..processors import EnsembleLogitsProcessor
+from ..processors import mix
 from .rollouts import divergence_at
 from .shards import Shard
 
@@ -19,7 +19,7 @@ def overlap(weights: Tensor, seen: Shard) -> Tensor:
 def reward_loss(scores: Tensor, seen: Shard, acceptance: float) -> Tensor:
     """REINFORCE, less `acceptance` × the overlap. Answers of earlier heads count by their importance ratio."""
     weights = scores.sigmoid()
-    now, then = (EnsembleLogitsProcessor.mix(seen["target"], seen["draft"], one) for one in (weights, seen["weight"]))
+    now, then = (mix(seen["target"], seen["draft"], one) for one in (weights, seen["weight"]))
     ratio = (now.detach() / then).clamp(max=LARGEST_RATIO)
     gain = (seen["advantage"] * ratio * now.clamp(min=1e-20).log()).sum() / len(seen["lengths"])
     return -gain - acceptance * overlap(weights, seen)

@@ -10,7 +10,9 @@ from ..models.dflash import DFlash
 from ..models.local_head import LocalHead, LocalHeadConfig
 from ..saving import Contents, TargetIdentity, save_drafter
 from ..saving.networks import COUNTS, in_16_bits, with_network
+from ..target.exits import Exits
 from ..target.lending import lend
+from .block_texts import BlockTexts
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe
@@ -42,6 +44,9 @@ class FitLocalHead(Recipe):
         answers = [token for text in corpus.training for token in text.tokens[text.prompt_length :]]
         self._counts = torch.tensor(answers).bincount(minlength=size)
         self._softmax = SampledSoftmax(self._counts)
+
+        if dflash is not None:  # now, while all processes are here to share the reading
+            self._tuning = BlockTexts(job, "held-out", corpus.held_out, dflash.config.taps, Exits(job.model))
 
         rank = min(RANK, width)
         config = LocalHeadConfig(size, width, rank, rank, None, "projected")
@@ -97,7 +102,7 @@ class FitLocalHead(Recipe):
         self._gain = 1.0
         options: dict[str, Any] = {}
         if self._dflash is not None:
-            options, figures = tune_fusion(self.job, self.corpus.held_out, self._dflash, self.head, self._counts)
+            options, figures = tune_fusion(self.job.model, self._tuning, self._dflash, self.head, self._counts)
             training["held_out"].update(figures)
         contents = Contents("dels", {COUNTS: self._counts.int()}, options, training)
         contents = with_network(contents, self.head, in_16_bits(self.head.state_dict()))

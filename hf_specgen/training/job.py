@@ -69,7 +69,14 @@ class Job:
         """Each piece of work has its own seed, so a resumed run does what an unbroken one would."""
         device = self.model.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            torch.manual_seed(hash((self.seed, *path)) % 2**63)
+            seed = hash((self.seed, *path)) % 2**63
+            torch.default_generator.manual_seed(
+                seed
+            )  # `torch.manual_seed` would also reach devices that are not forked
+            if device.type != "cpu":
+                torch.get_device_module(device).set_rng_state(
+                    torch.Generator(device).manual_seed(seed).get_state(), device
+                )
             yield
 
     def open_checkpoint(self, settings: dict[str, Any], overwrite: bool) -> None:

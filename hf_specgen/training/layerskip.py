@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from ..drafters.echo import LAYERSKIP_MARK
 from ..files import staged
 from ..saving import check_destination
 from ..saving.card import CARD, layerskip_card, read_card
@@ -20,7 +21,6 @@ from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe
 
-LAYERSKIP_MARK = "echo_exit_layer"  # in the tuned model's config
 TOKENS_PER_STEP = 384
 MOST_DROPOUT = 0.2
 
@@ -77,7 +77,7 @@ class LayerSkip(Recipe):
 
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
         model = self.tuned.merge_and_unload() if hasattr(self.tuned, "merge_and_unload") else self.tuned
-        model.config.echo_exit_layer = self._exit_layer
+        setattr(model.config, LAYERSKIP_MARK, self._exit_layer)
         output = self.job.output
         check_destination(output, overwrite, LAYERSKIP_MARK)
         with staged(output) as stage:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..drafters.echo import choose_exit_layer
+from ..drafters.echo import LAYERSKIP_MARK, choose_exit_layer
 from ..drafters.network import DFlashDrafter
 from ..loading import load_drafter
 from ..target import Target, layer_count
@@ -46,7 +46,7 @@ MakeRecipe = Callable[[Job, Corpus], Recipe]
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainingRequest:
     """The settings that decide the result."""
 
     method: str
@@ -111,7 +111,7 @@ class Request:
 
     def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
         exit_layer = choose_exit_layer(model, self.exit_layer)
-        if self.exit_layer is None and not self.layerskip and not hasattr(model.config, "echo_exit_layer"):
+        if self.exit_layer is None and not self.layerskip and not hasattr(model.config, LAYERSKIP_MARK):
             exit_layer = max(1, layer_count(model) * 3 // 4)  # a frozen model has decided little before that
         if exit_layer >= layer_count(model):
             raise ValueError(f"`exit_layer` must leave some of the model's {layer_count(model)} layers to run late.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..processors import EnsembleLogitsProcessor
+from ..processors import mix
 from ..tasks import Attempt
 from ..verifiers.ensemble import Mixing, divergence, total_variation
 from .shards import Shard
@@ -26,7 +26,7 @@ class Recorder:
         target, draft, token = mixing.target_probs, mixing.draft_probs, mixing.token
         assert mixing.features is not None
         support = target.nonzero()[:, 0]
-        mixtures = EnsembleLogitsProcessor.mix(target[support], draft[support], KNOTS[:, None].to(target))
+        mixtures = mix(target[support], draft[support], KNOTS[:, None].to(target))
         single = [target[token], draft[token], target.new_tensor(mixing.weight), total_variation(target, draft)]
         self._rows.append(mixing.row)
         self._features.append(mixing.features.cpu().bfloat16()[None])

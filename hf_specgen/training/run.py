@@ -18,6 +18,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, is_initialized
 
 from ..data import Example, read_examples
+from ..drafters.echo import LAYERSKIP_MARK
 from ..pretrained import load_model, load_tokenizer
 from ..saving import TargetIdentity, check_destination
 from ..target.placement import generating_model
@@ -25,9 +26,8 @@ from ..tasks import reward_name
 from .corpus import Corpus, gather_texts, weights_digest
 from .ensemble_request import checked_goal, ensemble_recipe
 from .job import Job
-from .layerskip import LAYERSKIP_MARK
 from .recipe import Recipe
-from .request import DEFAULT_TOKENS, MakeRecipe, Request, public_name
+from .request import DEFAULT_TOKENS, MakeRecipe, TrainingRequest, public_name
 from .trainer import fit
 
 logger = logging.getLogger(__name__)
@@ -86,23 +86,23 @@ def train(
     started, folder = monotonic(), Path(output).expanduser()
     tokens = DEFAULT_TOKENS.get(str(method), 0) if tokens is None else tokens
     dflash = os.fspath(dflash) if isinstance(dflash, os.PathLike) else dflash
-    request = Request(
-        method,
-        tokens,
-        seed,
-        exit_layer,
-        bool(layerskip),
-        bool(full),
-        layers,
-        block_size,
-        draft_vocabulary,
-        head,
-        dflash,
-        _name_of(drafter),
-        None if reward is None else reward_name(reward),
-        acceptance,
-        divergence,
-        answer_tokens,
+    request = TrainingRequest(
+        method=method,
+        tokens=tokens,
+        seed=seed,
+        exit_layer=exit_layer,
+        layerskip=bool(layerskip),
+        full=bool(full),
+        layers=layers,
+        block_size=block_size,
+        draft_vocabulary=draft_vocabulary,
+        head=head,
+        dflash=dflash,
+        drafter=_name_of(drafter),
+        reward=None if reward is None else reward_name(reward),
+        acceptance=acceptance,
+        divergence=divergence,
+        answer_tokens=answer_tokens,
     )
     ensemble = None
     if method == "diversed":
@@ -130,7 +130,7 @@ def _own_tokenizer(model: Any, tokenizer: Any) -> Any:
 
 
 def _run(
-    job: Job, request: Request, ensemble: Any, data: Any, examples: list[Example] | None, overwrite: bool
+    job: Job, request: TrainingRequest, ensemble: Any, data: Any, examples: list[Example] | None, overwrite: bool
 ) -> dict[str, dict[str, float]]:
     model = job.model
     identity, saved_dtype = TargetIdentity.of(model), model.dtype
@@ -177,7 +177,7 @@ def _name_of(drafter: Any) -> str | None:
     return getattr(drafter, "name_or_path", "") or "DRAFTER"
 
 
-def _check_output(folder: Path, model: Any, request: Request, overwrite: bool) -> None:
+def _check_output(folder: Path, model: Any, request: TrainingRequest, overwrite: bool) -> None:
     name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
     for owner, source in (
         ("the model", name),

@@ -1,6 +1,5 @@
 """Alpha and beta for one DFlash drafter and one local head, chosen on held-out text."""
 
-from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -10,11 +9,8 @@ from torch import Tensor
 from ..models.dflash import DFlash
 from ..models.local_head import LocalHead, log_prior
 from ..processors import DEFAULT_WEIGHT
-from ..target.exits import Exits
 from ..target.lending import lend
 from .block_texts import BlockTexts, tokens_per_pass
-from .corpus import Text
-from .job import Job
 
 WEIGHTS = [round(0.1 * step, 1) for step in range(13)]
 SHORTLIST = 64
@@ -23,12 +19,11 @@ TOGETHER = 32
 
 @torch.no_grad()
 def tune_fusion(
-    job: Job, texts: Sequence[Text], network: DFlash, head: LocalHead, counts: Tensor
+    model: Any, held: BlockTexts, network: DFlash, head: LocalHead, counts: Tensor
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """The pair under which a chain follows the text furthest, and figures for the model card."""
-    held = BlockTexts(job, "held-out", texts, network.config.taps, Exits(job.model))
     blocks = [
-        _shortlists(held, index, part, network, head, counts, job.model)
+        _shortlists(held, index, part, network, head, counts, model)
         for index, anchors in held.answers()
         for part in anchors.split(TOGETHER)
     ]

@@ -8,8 +8,10 @@ from ..chat import encode, generate_arguments, through_end
 from ..generation import FallbackWarning
 from ..loading import load_drafter
 from ..target import position_limit
+from ..target.stock import token_set
 
 PROMPT_TOKENS, ANSWER_TOKENS = 48, 192
+ANSWER_TEMPERATURE = 0.7
 _MARK = "hfspecgenmark"
 
 
@@ -17,8 +19,7 @@ class Writer:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._tokenizer = model, copy.deepcopy(tokenizer)  # padding may change it
         self._kernels = load_drafter(model, budget=1)  # and rows that have ended leave the batch
-        ends = model.generation_config.eos_token_id
-        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+        self._ends = token_set(tokenizer.eos_token_id) | token_set(model.generation_config.eos_token_id)
 
     def prompts(self, count: int) -> list[list[int]]:
         tokenizer = self._tokenizer
@@ -35,7 +36,7 @@ class Writer:
         return [encode(tokenizer, [tokenizer.decode(tokens, skip_special_tokens=True).strip()]) for tokens in written]
 
     def answers(self, prompts: list[list[int]]) -> list[list[int]]:
-        return self._sample(prompts, ANSWER_TOKENS, temperature=0.7, top_k=50)
+        return self._sample(prompts, ANSWER_TOKENS, temperature=ANSWER_TEMPERATURE, top_k=50)
 
     def _sample(self, rows: list[list[int]], length: int, temperature: float, top_k: int) -> list[list[int]]:
         arguments = generate_arguments(self._model, self._tokenizer, rows, length, temperature)

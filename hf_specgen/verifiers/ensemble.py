@@ -15,7 +15,7 @@ from ..formats import Checkpoint
 from ..formats.diversed import HEAD, read_ensemble_head
 from ..models.ensemble_head import EnsembleHead, head_features
 from ..pretrained import check_hub_options, file_finder
-from ..processors import BANNED, EnsembleLogitsProcessor, checked_weight
+from ..processors import BANNED, checked_weight, mix
 from ..saving import Contents, Savable, TargetIdentity, check_made_for, read_saved
 from ..saving.networks import saved_network
 from ..stats import Totals
@@ -133,7 +133,7 @@ class EnsembleVerifier(Verifier, Savable):
             draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
             state = None if scored.states is None else scored.states[member, node]
             weight, features = self._weight_at(draw, state, draft_probs, target_probs)
-            mixture = EnsembleLogitsProcessor.mix(target_probs, draft_probs, weight)
+            mixture = mix(target_probs, draft_probs, weight)
             tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture))
             self._stats.summed_variation += total_variation(target_probs, mixture).item()
             self._stats.summed_divergence += divergence(target_probs, mixture).item()

@@ -45,10 +45,21 @@ def test_bad_suggestions_are_explained(llama, suggested):
         llama.generate(**OPTIONS, assistant_model=Suggesting(llama, lambda _: suggested, budget=4))
 
 
-def test_bad_arguments_are_explained(llama, tmp_path):
+def test_bad_arguments_are_explained(llama):
     with pytest.raises(TypeError, match="must be able to generate"):
         Suggesting("gpt2", dict)
     with pytest.raises(ValueError, match="`budget` must be"):
         Suggesting(llama, dict, budget=0)
-    with pytest.raises(ValueError, match="Suggesting holds nothing"):
-        Suggesting(llama, dict, budget=2).save_pretrained(tmp_path / "drafter")
+    with pytest.raises(TypeError, match="takes an instance"):
+        llama.generate(**OPTIONS, assistant_model=Suggesting)
+    with pytest.raises(TypeError, match=r"must call `super\(\).__init__"):
+        llama.generate(**OPTIONS, assistant_model=object.__new__(Suggesting))
+
+
+def test_a_subclass_may_use_any_name_of_ours(llama):
+    drafter = Suggesting(llama, lambda _: {5: 0.5}, budget=4)
+    drafter.count = drafter.memory = drafter.settings = drafter.taps = drafter.exit_layer = 1
+    assert torch.equal(llama.generate(**OPTIONS, assistant_model=drafter), llama.generate(**OPTIONS))
+    assert drafter.stats.drafted > 0
+    drafter.reset()
+    assert drafter.stats.drafted == 0

@@ -96,6 +96,7 @@ def every_method_drafts(page):
     for method in ("DIVERSED", "Draft model", "ECHO", "DFlash", "DeLS-Spec", "Retrieval"):
         figures, lossy = finish(page, "How can I sleep better?", method), method == "DIVERSED"
         assert page.locator("#fast .drafted").count() > 0, method
+        assert method in page.locator("#fast h3").inner_text()
         assert page.locator(".lossy").count() == 2 * lossy
         assert ("Equal" in figures) == (answer(page, "plain") == answer(page, "fast"))
         assert lossy or "Equal" in figures
@@ -103,7 +104,9 @@ def every_method_drafts(page):
 
 def any_round_is_drawn(page):
     assert page.locator("#tree .accepted").count() > 0
-    page.get_by_label("number input for Round").fill("1")
+    for typed in ("", "999", "-5", "1"):
+        page.get_by_label("number input for Round").fill(typed)
+        page.wait_for_timeout(200)
     expect(page.locator("#tree g")).to_have_count(2)  # the prefill has a root and the model's own token
 
 
@@ -128,6 +131,7 @@ def stop_works(page):
     expect(page.locator("#fast")).to_contain_text("waiting for its turn", timeout=PATIENCE)
     expect(page.locator("#plain")).to_contain_text("tokens/s", timeout=PATIENCE)
     page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_text("Stopped.")).to_be_visible(timeout=PATIENCE)
     page.wait_for_timeout(2000)
     stopped = answer(page, "plain")
     page.wait_for_timeout(1500)

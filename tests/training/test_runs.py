@@ -17,6 +17,7 @@ from hf_specgen.training.corpus import Corpus, Text
 from hf_specgen.training.distil_exit import DistilExit
 from hf_specgen.training.writer import Writer
 
+from ..support.networks import network_drafter
 from ..support.tiny import tiny_model
 
 
@@ -81,14 +82,20 @@ def test_held_out_prompts_are_never_trained_on():
     assert not {text.tokens[2] for text in corpus.held_out} & {text.tokens[2] for text in corpus.training}
 
 
-@pytest.mark.parametrize("more", [[], ["--layerskip"]])
-def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, more):
+@pytest.mark.parametrize(
+    ("method", "more"), [("echo", []), ("echo", ["--layerskip"]), ("dels", ["--dflash", "DFLASH"])]
+)
+def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, method, more):
+    if "DFLASH" in more:
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+        network_drafter("dflash", model, list(range(4, 90)), taps=[2], budget=2).save_pretrained(tmp_path / "dflash")
+        more = ["--dflash", tmp_path / "dflash"]
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     (tmp_path / "texts.txt").write_text("\n".join(f"{n}-{n * n}-{n**3}-{n**9}" for n in range(60)))
     launch = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    command = ["train", "echo", "--model", model_folder, "--output", tmp_path / "out", "--data", tmp_path / "texts.txt"]
+    command = ["train", method, "--model", model_folder, "--output", tmp_path / "out", "--data", tmp_path / "texts.txt"]
     done = subprocess.run(
         [sys.executable, "-m", "accelerate.commands.launch", *launch, "-m", "hf_specgen", *command, *more],
         env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},

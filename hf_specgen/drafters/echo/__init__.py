@@ -1,3 +1,3 @@
-from .drafter import EchoDrafter, choose_exit_layer
+from .drafter import LAYERSKIP_MARK, EchoDrafter, choose_exit_layer
 
-__all__ = ["EchoDrafter", "choose_exit_layer"]
+__all__ = ["LAYERSKIP_MARK", "EchoDrafter", "choose_exit_layer"]

@@ -19,12 +19,13 @@ from .states import EARLY_TOP, Agreement, EchoState, PathState, RerankState
 RULES = {"rerank": (RerankState, 3), "path": (PathState, 5)}  # each with its buffer under a pinned budget
 MOST_STEPS = 8
 ADAPTER = "adapter."
+LAYERSKIP_MARK = "echo_exit_layer"  # in the config of a model that was tuned for early exit
 
 
 def choose_exit_layer(model: Any, wanted: Any) -> int:
     depth = layer_count(model)
     if wanted is None:  # the paper takes 12 layers of 32
-        return getattr(model.config, "echo_exit_layer", None) or max(1, round(depth * 3 / 8))
+        return getattr(model.config, LAYERSKIP_MARK, None) or max(1, round(depth * 3 / 8))
     if type(wanted) is not int or not 1 <= wanted <= depth:
         raise ValueError(f"`exit_layer` must be a whole number of layers from 1 to {depth}, not {wanted!r}.")
     return wanted

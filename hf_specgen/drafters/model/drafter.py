@@ -10,7 +10,6 @@ from typing import Any, cast
 from torch import Tensor
 
 from ...predictions import TOP, top_predictions
-from ...saving import Contents
 from ...target import Target, Unsupported, position_limit
 from ...tree import MAX_NODES, TYPICAL_ACCEPTANCE, Allowance, Children, Growth, Path, Tree
 from ..acceptance import AcceptanceRates
@@ -45,11 +44,6 @@ class ModelDrafter(Drafter[AcceptanceRates]):
 
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
-
-    def contents(self) -> Contents:
-        raise ValueError(
-            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
-        )
 
     def begin(self, request: Request) -> "ModelState":
         return ModelState(request, self)
