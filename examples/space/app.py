@@ -105,7 +105,7 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
 
     settings, shown = [prompt, method, budget, temperature, length], [plain, fast, figures, trees, number, tree]
     running = start.click(race, settings, shown, concurrency_limit=1, show_progress="minimal", show_progress_on=plain)
-    stop.click(lambda: gr.Info("Stopped.", duration=3), cancels=running, queue=False)
+    stop.click(lambda: gr.Info("Stopped.", duration=3), cancels=running)
     method.change(_about, method, about, queue=False, show_progress="hidden")
     number.input(
         _round, [trees, number], tree, queue=False, preprocess=False, show_progress="hidden", trigger_mode="always_last"

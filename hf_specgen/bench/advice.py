@@ -59,7 +59,8 @@ def best_setting(
 def describe_best(best: Mapping[str, Any]) -> Sequence[str]:
     close = f" Within noise of it: {', '.join(best['close'])}." if best["close"] else ""
     return (
-        f"The fastest lossless setting is {best['method']}: {best['speedup']:.2f}× plain for a whole answer, first token included.{close}",
+        f"The fastest lossless setting is {best['method']}: {best['speedup']:.2f}× plain for a whole answer, "
+        f"first token included.{close}",
         "Make it once, and call `model.generate(**inputs, **setting)`:",
         best["python"],
     )
