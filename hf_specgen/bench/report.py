@@ -111,8 +111,8 @@ def report_table(report: dict[str, Any]) -> Table:
 
 
 def _early_cells(row: dict[str, Any]) -> tuple[str, str]:
-    agreement = row["early_agreement"]
-    return f"{row['layer_passes_per_token']:.1f}", "-" if agreement is None else f"{agreement:.2f}"
+    layers, agreement = row["layer_passes_per_token"], row["early_agreement"]  # llama.cpp's layers are not counted
+    return f"{layers:.1f}" if layers else "-", "-" if agreement is None else f"{agreement:.2f}"
 
 
 def _rate(value: float | None) -> str:

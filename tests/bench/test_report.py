@@ -41,6 +41,8 @@ def test_the_table_shows_speedups_and_keeps_categories_as_text():
     console.print(report_table(build_report(RECORDS, {}, True)))
     text = console.export_text()
     assert all(part in text for part in ("[red]qa", "1.25×", "2.50×", "2.00×", "1/2"))
+    uncounted, counted = (line.split()[-2:] for line in text.splitlines()[-2:])
+    assert (uncounted, counted) == (["-", "-"], ["2.0", "0.25"])
 
 
 def test_the_gap_is_taken_where_the_answers_part():
