@@ -73,8 +73,8 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
     ) -> int:
         steps, stride = features // step, features * itemsize
         spans, panels = -(-features * packed_size * min(all_rows, 4) // SPAN), -(-outputs // panel)
-        # Only the tiles of AVX-512 are wide enough to take their inputs from the level 2 cache.
-        streams = lead > 0 and all_rows <= tile_rows and (spans == 1 or lanes == 16)
+        # Only wide tiles can take their inputs from the level 2 cache: on AVX2, those of one or two rows.
+        streams = lead > 0 and all_rows <= tile_rows and (spans == 1 or lanes == 16 or all_rows <= 2)
         spans = 1 if streams else spans
         scratch = np.empty(min(all_rows, MOST_ROWS) * (features + threads * panel * lanes) + 16, np.float32)
         packed = (np.int64(scratch.ctypes.data) + 63) // 64 * 64

@@ -51,6 +51,14 @@ def test_linear(dtype, variant, rows, outputs, steps, biased):
         assert torch.equal(found, linear.linear(inputs, weight, bias, **variant, prefetch=prefetch))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_linear_on_rows_longer_than_a_span(rows):
+    inputs, weight = normal(0, torch.bfloat16, rows, linear.SPAN // 2), normal(1, torch.bfloat16, 50, linear.SPAN // 2)
+    in_spans = linear.linear(inputs, weight, None, lanes=8)
+    assert_rounded(in_spans, reference.linear(inputs, weight, None))
+    assert torch.equal(in_spans, linear.linear(inputs, weight, None, lanes=8, prefetch="near"))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_linear_on_odd_inputs(dtype):
     inputs, weight = normal(0, dtype, 64, 3).T, normal(1, dtype, 24, 64)
