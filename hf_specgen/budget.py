@@ -92,6 +92,7 @@ class Experience:
     speedup: float = 1.0  # recent tokens per plain pass's worth of time
     trend: float = 0.25  # recent gain per round of drafting; it starts hopeful
     credit: float = 1.0
+    on_notice: int = 0  # rounds of drafting until another stall is excused
 
 
 class Budget:
@@ -124,6 +125,7 @@ class MeasuredBudget(Budget):
     PROBING = 0.02
     MOST_CREDIT = 4.0
     MOST_DEBT = 8.0
+    NOTICE = 1000
 
     def __init__(self, cost: PassCost, experience: Experience) -> None:
         super().__init__(max(USUAL_NODES, cost.sizes[-1]))
@@ -176,12 +178,19 @@ class MeasuredBudget(Budget):
             self._slowness += 0.3 * min(error - self._slowness, 2 * NOISE)
 
         learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
-        if self._drafting and not self._checking:
+        if self._drafting and not self._checking and not self._excuse(drafting):
             spent = (scored if width > 1 else 1.0) + drafting / self._plain_seconds()
             profit = 1 + gained - spent
             learned.trend += (profit - learned.trend) / 16
             learned.speedup = max(1.0, learned.speedup + (1 + gained - learned.speedup * spent) / (48 * spent))
             learned.credit += profit - catching_up / self._plain_seconds()
+
+    def _excuse(self, drafting: float) -> bool:
+        """Whether to overlook a round. One very slow draft may be a pause of the process, but not two."""
+        learned = self._learned
+        excused = learned.on_notice <= 0 and drafting > self.MOST_CREDIT * self._plain_seconds()
+        learned.on_notice = self.NOTICE if excused else learned.on_notice - 1
+        return excused
 
     def _plain_seconds(self) -> float:
         return float(self._costs[0]) * math.exp(self._slowness or 0.0)

@@ -22,7 +22,7 @@ def chain(chance, length):
 def simulate(
     cost, claimed, actual, drafting=0.0, rounds=1500, rows=1, true_cost=None, catch_up=0.0, experience=None, noise=0
 ):
-    """Returns the speed-up over plain decoding, and each round's width. `actual` may vary by round."""
+    """Returns the speed-up over plain decoding, and each round's width. `actual` and `drafting` may vary."""
     budget, dice = MeasuredBudget(cost, experience or Experience()), random.Random(0)
     jitter = random.Random(1)
     true_costs = (true_cost or cost).of_widths(64, rows, 0)
@@ -33,7 +33,8 @@ def simulate(
         chance, gained = actual(round_) if callable(actual) else actual, 0
         while gained < width - 1 and dice.random() < chance:
             gained += 1
-        times = (catch_up * (behind and bool(allowance)), drafting * bool(allowance), true_costs[width - 1])
+        proposing = drafting(round_) if callable(drafting) else drafting
+        times = (catch_up * (behind and bool(allowance)), proposing * bool(allowance), true_costs[width - 1])
         budget.settle(width, gained, *times[:2], times[2] * jitter.lognormvariate(0, noise))
         tokens, seconds, behind = tokens + 1 + gained, seconds + sum(times), not allowance
         widths.append(width)
@@ -100,6 +101,17 @@ def test_a_wrong_calibration_does_not_make_it_slower():
 
 def test_a_noisy_machine_costs_little():
     assert simulate(FREE_UP_TO_SIX, 0.4, 0.4, noise=0.15)[0] > 0.97 * simulate(FREE_UP_TO_SIX, 0.4, 0.4)[0]
+
+
+@pytest.mark.parametrize("stalled", [1, 200])
+def test_one_stall_while_drafting_does_not_end_it(stalled):
+    _, widths = simulate(FREE_UP_TO_SIX, 0.6, 0.6, drafting=lambda round_: 500 * (round_ == stalled))
+    assert widths.count(1) < len(widths) / 50
+
+
+@pytest.mark.parametrize("drafting", [10, lambda round_: 20 * (round_ % 5 == 0)])
+def test_a_drafter_that_stalls_often_is_stopped(drafting):
+    assert simulate(FREE_UP_TO_SIX, 0.6, 0.6, drafting=drafting, rounds=6000)[0] > 0.97
 
 
 def test_rows_in_step_gain_less_than_rows_apart():

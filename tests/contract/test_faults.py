@@ -5,7 +5,9 @@ import torch
 from transformers import DynamicCache
 
 import hf_specgen
+from hf_specgen.budget import MeasuredBudget, PassCost
 from hf_specgen.drafters.base import DraftState
+from hf_specgen.target.target import Target
 
 from ..support.networks import network_drafter
 from ..support.oracle import DRAFTERS
@@ -69,6 +71,19 @@ def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place
         assert torch.equal(model.generate(expected[:, :-3], **{CACHE: cache}, max_new_tokens=3), expected)
 
 
+@pytest.fixture
+def steady_machine(monkeypatch):
+    """The budget is given fixed timings: on a busy machine it may rightly decide not to draft."""
+    cost, settle = PassCost([1, 64], [1.0, 1.5], 0, 0), MeasuredBudget.settle
+
+    def settle_steadily(budget, width, gained, *_):
+        settle(budget, width, gained, 0.0, 0.0, cost.of_widths(width, 1, 0)[-1])
+
+    monkeypatch.setattr(Target, "pass_cost", lambda *_: cost)
+    monkeypatch.setattr(MeasuredBudget, "settle", settle_steadily)
+
+
+@pytest.mark.usefixtures("steady_machine")
 @pytest.mark.parametrize("source", ["retrieval", "model", "dels", "eagle3"])
 @pytest.mark.parametrize("budget", [None, 6])
 def test_threads_share_a_model_and_a_drafter(source, budget):
