@@ -178,19 +178,19 @@ class MeasuredBudget(Budget):
             self._slowness += 0.3 * min(error - self._slowness, 2 * NOISE)
 
         learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
-        if self._drafting and not self._checking and not self._excuse(drafting):
-            spent = (scored if width > 1 else 1.0) + drafting / self._plain_seconds()
+        if self._drafting and not self._checking:
+            spent = (scored if width > 1 else 1.0) + self._charge(drafting / self._plain_seconds())
             profit = 1 + gained - spent
             learned.trend += (profit - learned.trend) / 16
             learned.speedup = max(1.0, learned.speedup + (1 + gained - learned.speedup * spent) / (48 * spent))
             learned.credit += profit - catching_up / self._plain_seconds()
 
-    def _excuse(self, drafting: float) -> bool:
-        """Whether to overlook a round. One very slow draft may be a pause of the process, but not two."""
+    def _charge(self, passes: float) -> float:
+        """What a draft that took so long is charged. One very slow one may be a pause of the process, but not two."""
         learned = self._learned
-        excused = learned.on_notice <= 0 and drafting > self.MOST_CREDIT * self._plain_seconds()
+        excused = learned.on_notice <= 0 and passes > self.MOST_CREDIT
         learned.on_notice = self.NOTICE if excused else learned.on_notice - 1
-        return excused
+        return 0.0 if excused else passes
 
     def _plain_seconds(self) -> float:
         return float(self._costs[0]) * math.exp(self._slowness or 0.0)

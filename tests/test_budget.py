@@ -114,6 +114,12 @@ def test_a_drafter_that_stalls_often_is_stopped(drafting):
     assert simulate(FREE_UP_TO_SIX, 0.6, 0.6, drafting=drafting, rounds=6000)[0] > 0.97
 
 
+def test_catching_up_is_charged_even_beside_a_stall():
+    experience = Experience()
+    simulate(FLAT, 0.8, 0.0, drafting=10, catch_up=20, rounds=1, experience=experience)
+    assert experience.credit < -18
+
+
 def test_rows_in_step_gain_less_than_rows_apart():
     budget = MeasuredBudget(PassCost([1, 64], [1.0, 4.0], 0, 0), Experience())
     budget.allow(4, 0, 256, 256, True)
