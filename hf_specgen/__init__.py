@@ -6,14 +6,23 @@
 Importing this package wraps `GenerationMixin.generate`. Calls without one of our drafters pass straight through.
 """
 
-from . import versions as _versions  # noqa: F401  (first: other modules would fail less clearly on another release)
+from typing import TYPE_CHECKING, Any
+
+# This comes first, so that an unsupported release of Transformers gets a clear message.
+from .hf import versions as _versions  # noqa: F401
+
+# isort: split
+from .api.generation import FallbackWarning
+from .api.generation import install_hook as _install_hook
+from .api.loading import load_drafter
+from .drafters.dels.fusion import LongShortFusion
 from .drafters.next_token import NextTokenDrafter
-from .generation import FallbackWarning
-from .generation import install_hook as _install_hook
-from .loading import load_drafter
-from .processors import EnsembleLogitsProcessor, LongShortFusion
-from .training import train
+from .utils.version import __version__ as __version__
 from .verifiers import EnsembleVerifier, optimal_acceptance
+from .verifiers.diversed import EnsembleLogitsProcessor
+
+if TYPE_CHECKING:
+    from .training import train
 
 __all__ = [
     "EnsembleLogitsProcessor",
@@ -25,6 +34,19 @@ __all__ = [
     "optimal_acceptance",
     "train",
 ]
-__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """The trainer is imported on first use, since most programs only generate."""
+    if name != "train":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .training import train
+
+    return train
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 _install_hook()

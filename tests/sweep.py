@@ -15,7 +15,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_specgen
-from hf_specgen.files import write_atomically
+from hf_specgen.utils.files import write_atomically
 
 from .support.scripted import ScriptedDrafter
 from .support.tiny import random_prompts, tiny_model

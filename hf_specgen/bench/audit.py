@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..tree import Tree
+from ..core.tree import Tree
 from ..verifiers import optimal_acceptance
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..target.stock import token_set
+from ..hf.config import token_set
 from .measure import Measurement
 
 BUILD = 'CMAKE_ARGS="-DGGML_NATIVE=ON" pip install --no-binary llama-cpp-python llama-cpp-python'

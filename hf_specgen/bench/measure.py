@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..chat import through_end
 from ..drafters.echo import EchoDrafter
-from ..machine import wait_for
-from ..target import input_device, layer_count
+from ..hf.chat import through_end
+from ..hf.config import layer_count
+from ..hf.placement import input_device
+from ..utils.machine import wait_for
 from . import memory
 
 WATCHED_TOKENS = 16

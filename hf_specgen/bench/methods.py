@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ..api.loading import load_drafter
 from ..drafters.base import Drafter
-from ..loading import load_drafter
-from ..target import input_device
-from ..target.probe import sample_tokens
+from ..hf.placement import input_device
+from ..runner.probe import sample_tokens
 from ..verifiers.match import MatchVerifier
 from ..verifiers.rejection import RejectionVerifier
 from .advice import assistant_code, drafter_code

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..chat import encode, generate_arguments
-from ..loading import load_drafter
-from ..target import Target, position_limit
-from ..target.breakdown import PARTS, Breakdown
-from ..target.probe import sample_tokens
-from ..tree import Tree
+from ..api.loading import load_drafter
+from ..core.tree import Tree
+from ..hf.chat import encode, generate_arguments
+from ..hf.config import position_limit
+from ..runner import Target
+from ..runner.probe import sample_tokens
+from .breakdown import PARTS, Breakdown
 from .prompts import BUILT_IN, read_questions, sample_questions
 
 SIZES = (1, 6, 16)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from ..data import read_examples
+from ..utils.data import read_examples
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # Spec-Bench reports these eight MT-Bench categories as one group.

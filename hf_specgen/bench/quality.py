@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from huggingface_hub.utils import tqdm
 
-from ..stats import Totals
-from ..tasks import Attempt, Problem, Reward, attempt
+from ..api.tasks import Attempt, Problem, Reward, attempt
+from ..core.stats import Totals
 from ..verifiers import EnsembleVerifier
-from ..verifiers.ensemble import Mixing, total_variation
+from ..verifiers.diversed.verifier import Mixing, total_variation
 
 LOSSLESS, HEAD, EQUAL = "lossless", "learned head", "fixed, as the head"
 

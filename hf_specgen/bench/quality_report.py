@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from ..machine import describe_machine
+from ..utils.machine import describe_machine
 from .quality import LOSSLESS, Setting
 from .report import plain_table
 

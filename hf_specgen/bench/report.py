@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ..machine import describe_machine
+from ..utils.machine import describe_machine
 from .methods import EARLY_EXIT, PLAIN
 from .run import Record
 

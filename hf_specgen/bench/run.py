@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub.utils import tqdm
 
-from ..chat import encode, generate_arguments
+from ..hf.chat import encode, generate_arguments
 from .measure import Measurement, measure
 from .methods import PLAIN, Method
 from .prompts import BUILT_IN, Question, read_questions

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
-from ..loading import UnknownOptionError
+from ..api.loading import UnknownOptionError
+from ..utils.version import __version__
 from . import bench, bench_attention, export, generate, profile, train
 
 

@@ -11,7 +11,7 @@ from ..bench.charts import speed_chart
 from ..bench.prompts import BUILT_IN, read_questions, sample_questions
 from ..bench.report import build_report, report_table
 from ..bench.run import Record, Workload
-from ..target import layer_count
+from ..hf.config import layer_count
 from . import bench_quality
 from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, load_target, seed, verifier
 from .results import check_outputs, described, show

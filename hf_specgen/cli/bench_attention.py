@@ -9,8 +9,8 @@ import torch
 from rich.console import Console
 
 from ..bench.report import plain_table
-from ..machine import describe_machine, device_name
-from ..tree import MAX_NODES
+from ..core.tree import MAX_NODES
+from ..utils.machine import describe_machine, device_name
 from .options import count
 
 

@@ -5,12 +5,12 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from ..api.loading import load_drafter
+from ..api.tasks import read_problems, resolve_reward
 from ..bench.charts import quality_chart
 from ..bench.quality import Contest, settings_for
 from ..bench.quality_report import build_quality_report, quality_table
-from ..data import read_examples
-from ..loading import load_drafter
-from ..tasks import read_problems, resolve_reward
+from ..utils.data import read_examples
 from ..verifiers import EnsembleVerifier
 from .options import drafter_arguments, drafter_options, load_target
 from .results import check_outputs, described, show

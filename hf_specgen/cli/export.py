@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from ..export import EXPORT_MARK, export_drafter
-from ..formats import Checkpoint
-from ..loading import load_drafter
-from ..pretrained import file_finder, load_model
-from ..saving import check_destination
+from ..api.export import EXPORT_MARK, export_drafter
+from ..api.loading import load_drafter
+from ..checkpoints import check_destination
+from ..checkpoints.published import Checkpoint
+from ..hf.pretrained import file_finder, load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

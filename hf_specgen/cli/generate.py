@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TextStreamer
 
+from ..api.loading import load_drafter
 from ..bench.measure import measure
-from ..chat import encode, generate_arguments
-from ..loading import load_drafter
+from ..hf.chat import encode, generate_arguments
 from ..verifiers import NAMES
 from .options import add_shared_arguments, count, drafter_options, load_target, seed, verifier
 

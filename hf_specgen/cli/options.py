@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from ..drafters.base import Settings
-from ..pretrained import load_model, load_tokenizer
+from ..hf.pretrained import load_model, load_tokenizer
 from ..verifiers import NAMES, EnsembleVerifier, Verifier, resolve_verifier
 
 

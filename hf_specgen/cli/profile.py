@@ -5,9 +5,9 @@ import argparse
 from rich.console import Console
 
 from ..bench import profile
+from ..bench.breakdown import PARTS
 from ..bench.report import describe_run, plain_table
-from ..machine import describe_machine
-from ..target.breakdown import PARTS
+from ..utils.machine import describe_machine
 from .options import add_model_arguments, count, load
 
 

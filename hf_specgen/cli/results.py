@@ -11,13 +11,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from ..api.tasks import reward_name
 from ..bench.advice import describe_best
 from ..bench.charts import KINDS
 from ..bench.report import describe_run
-from ..files import write_atomically
-from ..machine import device_name
-from ..target import input_device
-from ..tasks import reward_name
+from ..hf.placement import input_device
+from ..utils.files import write_atomically
+from ..utils.machine import device_name
 
 
 def check_outputs(options: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from ..tree import Path
+from ..core.tree import Path
 
 Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
 

@@ -13,12 +13,13 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from ..budget import Budget, Experience, MeasuredBudget, PassCost
-from ..predictions import TOP, Prediction, top_predictions
-from ..saving import Contents, Savable, TargetIdentity
-from ..stats import Totals
-from ..target.session import Session
-from ..tree import MAX_NODES, Allowance, Path, Tree
+from ..checkpoints import Contents, Savable, TargetIdentity
+from ..core.cost import PassCost
+from ..core.stats import Totals
+from ..core.top_k import TOP, Prediction, top_predictions
+from ..core.tree import MAX_NODES, Allowance, Path, Tree
+from ..engine.scheduler import Budget, Experience, MeasuredBudget
+from ..runner.batch import Session
 from .acceptance import RankRates
 
 Memory = TypeVar("Memory")

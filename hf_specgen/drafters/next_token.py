@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from operator import index
 from typing import Any
 
-from ..stats import Totals
-from ..target import Target
-from ..target.placement import checked_model
-from ..tree import Allowance, Children, Path, Tree, grow_tree
+from ..core.stats import Totals
+from ..core.tree import Allowance, Children, Path, Tree, grow_tree
+from ..hf.placement import checked_model
+from ..runner import Target
 from .acceptance import AcceptanceRates, Offers
 from .base import Drafter, DraftState, Outcome, Request, Settings
 

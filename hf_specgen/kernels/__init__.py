@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from .operators import Operators
+from ..core.operators import Operators
 
-__all__ = ["Operators", "operators_for"]
 logger = logging.getLogger(__name__)
 
 

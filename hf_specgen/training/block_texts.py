@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..models.dflash import Blocks, DFlash
-from ..predictions import TOP
-from ..target.exits import Exits
+from ..core.top_k import TOP
+from ..networks.dflash import Blocks, DFlash
+from ..runner.exits import Exits
 from .corpus import Text
 from .job import Job
 from .recipe import read_texts

@@ -12,12 +12,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..chat import chat_tokens
-from ..data import Example
-from ..disk_cache import cache_folder
-from ..files import write_atomically
-from ..saving import TargetIdentity
-from ..target import position_limit
+from ..checkpoints import TargetIdentity
+from ..hf.chat import chat_tokens
+from ..hf.config import position_limit
+from ..utils.data import Example
+from ..utils.disk_cache import cache_folder
+from ..utils.files import write_atomically
 from .job import Job
 from .shards import Shard, shards
 from .writer import Writer

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..models.dflash import DFlash
-from ..target.lending import Borrowed
+from ..networks.dflash import DFlash
+from ..networks.shared_embeddings import Borrowed
 
 _MASK, _ANCHOR, _CONTEXT = range(3)
 

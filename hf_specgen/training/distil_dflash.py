@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.dflash import DFlash, DFlashConfig
-from ..models.layers import LayerConfig
-from ..models.vocabulary import VocabularyConfig
-from ..saving import Contents, TargetIdentity, save_drafter
-from ..saving.networks import in_16_bits, with_network
-from ..target import layer_count, position_limit
-from ..target.exits import Exits
-from ..target.lending import lend
+from ..checkpoints import Contents, TargetIdentity, save_drafter
+from ..checkpoints.networks import in_16_bits, with_network
+from ..hf.config import layer_count, position_limit
+from ..networks.dflash import DFlash, DFlashConfig
+from ..networks.layers import LayerConfig
+from ..networks.shared_embeddings import lend
+from ..networks.vocabulary import VocabularyConfig
+from ..runner.exits import Exits
 from .block_texts import BlockTexts, tokens_per_pass
 from .corpus import Corpus
 from .dflash_start import initialise

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints import Contents
 from ..drafters.base import Settings
 from ..drafters.echo import EchoDrafter
 from ..drafters.echo.drafter import ADAPTER
-from ..models.exit_adapter import ExitAdapter, unit_size
-from ..saving import Contents
-from ..target.exits import Exits
+from ..networks.exit_adapter import ExitAdapter, unit_size
+from ..runner.exits import Exits
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import REHEARSAL_BUDGET, Figures, Recipe, read_texts, save_rehearsed

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..processors import mix
+from ..verifiers.diversed.mixture import mix
 from .rollouts import divergence_at
 from .shards import Shard
 

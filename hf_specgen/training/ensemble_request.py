@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-from ..data import Example
-from ..loading import load_drafter
-from ..target import Target, layer_count
-from ..tasks import read_problems, resolve_reward
+from ..api.loading import load_drafter
+from ..api.tasks import read_problems, resolve_reward
+from ..hf.config import layer_count
+from ..runner import Target
+from ..utils.data import Example
 from .corpus import Corpus, Text, gather_texts
 from .fit_ensemble_head import FitEnsembleHead, Goal
 from .job import Job

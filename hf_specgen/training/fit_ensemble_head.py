@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.assembly import assemble
-from ..models.ensemble_head import SIGNS, EnsembleHead, EnsembleHeadConfig
-from ..saving import Contents, TargetIdentity, save_drafter
-from ..saving.networks import with_network
-from ..stats import Totals
-from ..tasks import Attempt, Problem, Reward, attempt
+from ..api.tasks import Attempt, Problem, Reward, attempt
+from ..checkpoints import Contents, TargetIdentity, save_drafter
+from ..checkpoints.networks import with_network
+from ..core.stats import Totals
+from ..networks.assembly import assemble
+from ..networks.ensemble_head import SIGNS, EnsembleHead, EnsembleHeadConfig
 from ..verifiers import EnsembleVerifier
 from .corpus import Corpus, Text
 from .ensemble_losses import bounded_loss, reward_loss, shift_within

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, dropout
 
-from ..models.dflash import DFlash
-from ..models.local_head import LocalHead, LocalHeadConfig
-from ..saving import Contents, TargetIdentity, save_drafter
-from ..saving.networks import COUNTS, in_16_bits, with_network
-from ..target.exits import Exits
-from ..target.lending import lend
+from ..checkpoints import Contents, TargetIdentity, save_drafter
+from ..checkpoints.networks import COUNTS, in_16_bits, with_network
+from ..networks.dflash import DFlash
+from ..networks.local_head import LocalHead, LocalHeadConfig
+from ..networks.shared_embeddings import lend
+from ..runner.exits import Exits
 from .block_texts import BlockTexts
 from .corpus import Corpus, Text
 from .job import Job

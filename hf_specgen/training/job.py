@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from huggingface_hub.utils import tqdm
 
-from ..files import write_atomically
+from ..utils.files import write_atomically
 
 CHECKPOINT = "hf_specgen_checkpoint"
 FORMAT_VERSION = 1

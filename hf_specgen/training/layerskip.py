@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from ..checkpoints import check_destination
+from ..checkpoints.card import CARD, layerskip_card, read_card
 from ..drafters.echo import LAYERSKIP_MARK
-from ..files import staged
-from ..saving import check_destination
-from ..saving.card import CARD, layerskip_card, read_card
-from ..target.exits import Exits
+from ..runner.exits import Exits
+from ..utils.files import staged
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe

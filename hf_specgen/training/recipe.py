@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints import Contents, save_drafter
 from ..drafters.base import Settings
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.retrieval.memory import TRUST
-from ..saving import Contents, save_drafter
 from .corpus import Corpus, Text
 from .job import Job
 from .precision import quick_products

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from ..api.loading import load_drafter
+from ..drafters.dflash import DFlashDrafter
 from ..drafters.echo import LAYERSKIP_MARK, choose_exit_layer
-from ..drafters.network import DFlashDrafter
-from ..loading import load_drafter
-from ..target import Target, layer_count
-from ..target.lending import lend
+from ..hf.config import layer_count
+from ..networks.shared_embeddings import lend
+from ..runner import Target
 from .corpus import Corpus
 from .distil_dflash import DistilDFlash, spread_taps
 from .distil_exit import DistilExit

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..processors import mix
-from ..tasks import Attempt
-from ..verifiers.ensemble import Mixing, divergence, total_variation
+from ..api.tasks import Attempt
+from ..verifiers.diversed.mixture import mix
+from ..verifiers.diversed.verifier import Mixing, divergence, total_variation
 from .shards import Shard
 
 # The weights at which each token's divergence is kept. It is convex, so lines between them err upwards.

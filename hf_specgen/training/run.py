@@ -17,12 +17,12 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, is_initialized
 
-from ..data import Example, read_examples
+from ..api.tasks import reward_name
+from ..checkpoints import TargetIdentity, check_destination
 from ..drafters.echo import LAYERSKIP_MARK
-from ..pretrained import load_model, load_tokenizer
-from ..saving import TargetIdentity, check_destination
-from ..target.placement import generating_model
-from ..tasks import reward_name
+from ..hf.placement import generating_model
+from ..hf.pretrained import load_model, load_tokenizer
+from ..utils.data import Example, read_examples
 from .corpus import Corpus, gather_texts, weights_digest
 from .ensemble_request import checked_goal, ensemble_recipe
 from .job import Job

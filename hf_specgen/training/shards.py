@@ -8,7 +8,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..files import write_atomically
+from ..utils.files import write_atomically
 from .job import Job
 
 Shard = dict[str, Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..files import write_atomically
+from ..utils.files import write_atomically
 from .job import Job
 from .precision import quick_products
 from .recipe import Recipe

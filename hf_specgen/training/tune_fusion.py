@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.dflash import DFlash
-from ..models.local_head import LocalHead, log_prior
-from ..processors import DEFAULT_WEIGHT
-from ..target.lending import lend
+from ..drafters.dels.fusion import DEFAULT_WEIGHT
+from ..networks.dflash import DFlash
+from ..networks.local_head import LocalHead, log_prior
+from ..networks.shared_embeddings import lend
 from .block_texts import BlockTexts, tokens_per_pass
 
 WEIGHTS = [round(0.1 * step, 1) for step in range(13)]

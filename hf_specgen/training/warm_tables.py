@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ..checkpoints import Contents
+from ..core.top_k import TOP, Prediction, top_predictions
 from ..drafters.base import Settings
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.retrieval.memory import RetrievalMemory
 from ..drafters.retrieval.tables import Context, as_prediction, blend
 from ..drafters.retrieval.warmed import WarmedTable
-from ..predictions import TOP, Prediction, top_predictions
-from ..saving import Contents
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import REHEARSAL_BUDGET, Recipe, read_texts, save_rehearsed

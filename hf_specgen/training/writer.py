@@ -4,11 +4,10 @@ import copy
 import warnings
 from typing import Any
 
-from ..chat import encode, generate_arguments, through_end
-from ..generation import FallbackWarning
-from ..loading import load_drafter
-from ..target import position_limit
-from ..target.stock import token_set
+from ..api.generation import FallbackWarning
+from ..api.loading import load_drafter
+from ..hf.chat import encode, generate_arguments, through_end
+from ..hf.config import position_limit, token_set
 
 PROMPT_TOKENS, ANSWER_TOKENS = 48, 192
 ANSWER_TEMPERATURE = 0.7

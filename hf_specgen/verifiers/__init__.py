@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .base import Scored, Verdict, Verifier
 from .bound import optimal_acceptance
-from .ensemble import EnsembleVerifier
+from .diversed.verifier import EnsembleVerifier
 from .match import MatchVerifier
 from .rejection import RejectionVerifier, TraversalVerifier
 

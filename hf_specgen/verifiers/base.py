@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..cohorts import Cohort
-from ..drawing import Drawing
-from ..stats import Totals
-from ..target.stock import Call
-from ..tree import Tree
+from ..core.draft_sampling import Drawing
+from ..core.stats import Totals
+from ..core.tree import Tree
+from ..engine.sampler import Cohort
+from ..hf.generate_call import Call
 
 
 class Verdict(NamedTuple):

@@ -1,6 +1,6 @@
 """The match rule."""
 
-from ..cohorts import Cohort
+from ..engine.sampler import Cohort
 from .base import Scored, Verifier
 
 

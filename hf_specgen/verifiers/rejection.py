@@ -6,12 +6,12 @@ from functools import cache
 
 from torch import Tensor
 
-from .. import drawing
-from ..cohorts import Cohort, warpers_among
-from ..drawing import Drawing, Scheme, trials
-from ..stats import Totals
-from ..target.stock import Call
-from ..tree import Tree
+from ..core import draft_sampling as drawing
+from ..core.draft_sampling import Drawing, Scheme, trials
+from ..core.stats import Totals
+from ..core.tree import Tree
+from ..engine.sampler import Cohort, warpers_among
+from ..hf.generate_call import Call
 from .base import Scored, Verdict, Verifier
 from .match import MatchVerifier
 

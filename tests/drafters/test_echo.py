@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
-from hf_specgen.drafters.echo.pace import Pace
-from hf_specgen.target import Target
-from hf_specgen.tree import Tree
+from hf_specgen.core.tree import Tree
+from hf_specgen.drafters.echo.policy import Pace
+from hf_specgen.runner import Target
 
 from ..support.tiny import random_prompts, tiny_model
 

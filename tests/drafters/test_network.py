@@ -9,15 +9,15 @@ import transformers
 
 from hf_specgen import load_drafter
 from hf_specgen.drafters.network import drafter as shared
-from hf_specgen.models.dflash import Blocks
-from hf_specgen.target.lending import lend
+from hf_specgen.networks.dflash import Blocks
+from hf_specgen.networks.shared_embeddings import lend
 
-from ..formats.reference import offers
+from ..checkpoints.published.reference import offers
 from ..support.networks import network_drafter, random_dflash
 from ..support.tiny import random_prompts, tiny_model
 
 METHODS = ["dflash", "dels", "eagle3"]
-VERSION_1 = Path(__file__).parents[1] / "saving" / "version_1"
+VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
 
 
 def speculation(model, drafter, inputs=None, max_new_tokens=12):

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
+from hf_specgen.core.top_k import top_predictions
+from hf_specgen.core.tree import Allowance, Tree
 from hf_specgen.drafters.base import Outcome, Request
-from hf_specgen.drafters.retrieval.trust import Trust
-from hf_specgen.predictions import top_predictions
-from hf_specgen.tree import Allowance, Tree
+from hf_specgen.drafters.retrieval.weights import Trust
 
 from ..support.tiny import random_prompts
 

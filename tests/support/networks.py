@@ -2,14 +2,16 @@
 
 import torch
 
+from hf_specgen.checkpoints.local_heads import LoadedHead
 from hf_specgen.drafters.base import Settings
-from hf_specgen.drafters.network import DeLSDrafter, DFlashDrafter, Eagle3Drafter
-from hf_specgen.local_heads import LoadedHead
-from hf_specgen.models.dflash import DFlash, DFlashConfig
-from hf_specgen.models.eagle3 import Eagle3, Eagle3Config
-from hf_specgen.models.layers import LayerConfig
-from hf_specgen.models.local_head import LocalHead, LocalHeadConfig
-from hf_specgen.models.vocabulary import VocabularyConfig
+from hf_specgen.drafters.dels import DeLSDrafter
+from hf_specgen.drafters.dflash import DFlashDrafter
+from hf_specgen.drafters.eagle3 import Eagle3Drafter
+from hf_specgen.networks.dflash import DFlash, DFlashConfig
+from hf_specgen.networks.eagle3 import Eagle3, Eagle3Config
+from hf_specgen.networks.layers import LayerConfig
+from hf_specgen.networks.local_head import LocalHead, LocalHeadConfig
+from hf_specgen.networks.vocabulary import VocabularyConfig
 
 from .tiny import VOCABULARY
 

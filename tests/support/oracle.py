@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hf_specgen
-from hf_specgen.target import layer_count
+from hf_specgen.hf.config import layer_count
 
 from .networks import Tips, network_drafter
 from .releases import CACHE

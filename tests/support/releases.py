@@ -3,7 +3,7 @@
 import transformers
 from packaging.version import Version
 
-from hf_specgen.versions import CACHE_NAMES
+from hf_specgen.hf.versions import CACHE_NAMES
 
 CACHE = CACHE_NAMES[0]
 RECURRENT = ("qwen3_next", "qwen3_5_text", "lfm2", "mamba2")

@@ -2,8 +2,8 @@
 
 import random
 
+from hf_specgen.core.tree import Tree
 from hf_specgen.drafters.base import Drafter, DraftState, Settings
-from hf_specgen.tree import Tree
 
 
 class ScriptedDrafter(Drafter):

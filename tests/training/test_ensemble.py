@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from hf_specgen import EnsembleVerifier, train
+from hf_specgen.api.tasks.rewards import exact, rouge
 from hf_specgen.cli import main
-from hf_specgen.data import read_examples
-from hf_specgen.tasks.rewards import exact, rouge
 from hf_specgen.training import fit_ensemble_head
 from hf_specgen.training.ensemble_losses import bounded_loss, mean_divergence, reward_loss, shift_within
 from hf_specgen.training.rollouts import KNOTS
+from hf_specgen.utils.data import read_examples
 
 from ..support.tiny import tiny_model
 

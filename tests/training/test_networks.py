@@ -7,7 +7,7 @@ import transformers
 
 from hf_specgen import load_drafter, train
 from hf_specgen.cli import main
-from hf_specgen.models.dflash import DFlash
+from hf_specgen.networks.dflash import DFlash
 from hf_specgen.training import distil_dflash, fit_local_head
 from hf_specgen.training.sampled_softmax import SampledSoftmax
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hf_specgen import load_drafter, train
-from hf_specgen.target.exits import Exits
+from hf_specgen.runner.exits import Exits
 from hf_specgen.training.warm_tables import average_predictions
 
 from ..support.tiny import random_prompts, tiny_model

@@ -5,9 +5,9 @@ from unittest import mock
 
 import torch
 
-from hf_specgen import drawing
-from hf_specgen.drawing import Drawing
-from hf_specgen.tree import Tree
+from hf_specgen.core import draft_sampling as drawing
+from hf_specgen.core.draft_sampling import Drawing
+from hf_specgen.core.tree import Tree
 
 
 def outcomes(procedure):

@@ -1,6 +1,6 @@
 """Known ways to get speculative sampling wrong. Each gives one token from the two distributions."""
 
-from hf_specgen import drawing
+from hf_specgen.core import draft_sampling as drawing
 
 
 def _in_turn(target, draft, tokens, removes=False):

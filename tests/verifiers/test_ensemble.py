@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from hf_specgen import EnsembleLogitsProcessor, EnsembleVerifier, load_drafter
-from hf_specgen.models.ensemble_head import head_features
+from hf_specgen.networks.ensemble_head import head_features
 
 from ..support.networks import network_drafter
 from ..support.tiny import random_prompts, shared_model
@@ -15,7 +15,7 @@ from .branches import outcomes
 from .sampling import all_texts, chances, distance, next_probs, pair, written
 from .test_through_generate import exact_drafter, speculate
 
-VERSION_1 = Path(__file__).parents[1] / "saving" / "version_1"
+VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
 
 
 @pytest.fixture(scope="module")

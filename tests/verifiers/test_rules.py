@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_specgen import drawing, optimal_acceptance
+from hf_specgen import optimal_acceptance
+from hf_specgen.core import draft_sampling as drawing
 from hf_specgen.verifiers.rejection import reject_in_turn, traverse
 
 from .branches import drawn_tree, outcomes

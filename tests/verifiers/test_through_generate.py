@@ -8,7 +8,8 @@ import scipy.stats
 import torch
 import transformers
 
-from hf_specgen import EnsembleVerifier, drawing, load_drafter
+from hf_specgen import EnsembleVerifier, load_drafter
+from hf_specgen.core import draft_sampling as drawing
 from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter

@@ -5,15 +5,15 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ...models.exit_adapter import ExitAdapter
-from ...predictions import top_predictions
-from ...saving import Contents
-from ...target import layer_count, text_config
-from ...target.split_session import SplitSession
-from ...tree import MAX_NODES, Tree
+from ...checkpoints import Contents
+from ...core.top_k import top_predictions
+from ...core.tree import MAX_NODES, Tree
+from ...hf.config import layer_count, text_config
+from ...networks.exit_adapter import ExitAdapter
+from ...runner.split_batch import SplitSession
 from ..base import Request, Settings, Turn
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalDrafter
-from .pace import Pace
+from .policy import Pace
 from .states import EARLY_TOP, Agreement, EchoState, PathState, RerankState
 
 RULES = {"rerank": (RerankState, 3), "path": (PathState, 5)}  # each with its buffer under a pinned budget

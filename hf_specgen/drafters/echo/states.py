@@ -4,13 +4,13 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from math import sqrt
 
-from ...predictions import TOP, Prediction
-from ...tree import Allowance, Tree
+from ...core.top_k import TOP, Prediction
+from ...core.tree import Allowance, Tree
 from ..base import Outcome, Request
 from ..retrieval.drafter import RetrievalState
 from ..retrieval.memory import RetrievalMemory
 from ..retrieval.tables import Context, as_prediction, blend
-from ..retrieval.trust import Evidence, Situation
+from ..retrieval.weights import Evidence, Situation
 
 EARLY_TOP = 16
 

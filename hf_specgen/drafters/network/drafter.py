@@ -10,19 +10,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ...predictions import Prediction
-from ...saving import Contents
-from ...saving.networks import with_network
-from ...target import layer_count
-from ...target.lending import lend
-from ...target.taps import joined
-from ...tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
-from ...versions import INDEXES_HIDDEN_STATES
+from ...checkpoints import Contents
+from ...checkpoints.networks import with_network
+from ...core.top_k import Prediction
+from ...core.tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
+from ...hf.config import layer_count
+from ...hf.versions import INDEXES_HIDDEN_STATES
+from ...networks.shared_embeddings import lend
+from ...runner.aux_states import joined
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Outcome, Request, Settings, Turn
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
 from ..retrieval.memory import RetrievalMemory
-from ..retrieval.trust import Trust
+from ..retrieval.weights import Trust
 from .context import Context
 from .forecast import Forecast, NetworkOutlook
 from .ranking import NOTHING, AsAccepted, AsPredicted, Ranking, WithRetrieval

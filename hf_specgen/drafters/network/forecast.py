@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...predictions import Prediction
-from ...tree import Path
+from ...core.top_k import Prediction
+from ...core.tree import Path
 from ..base import Reading
 
 

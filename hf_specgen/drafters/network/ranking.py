@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from ...predictions import Prediction
-from ...tree import Children, Path
+from ...core.top_k import Prediction
+from ...core.tree import Children, Path
 from ..acceptance import AcceptanceRates
 from ..base import Outcome
 from ..retrieval.drafter import MOST_CHILDREN, RetrievalState
 from ..retrieval.tables import as_prediction, blend
-from ..retrieval.trust import Evidence, Situation, Trust
+from ..retrieval.weights import Evidence, Situation, Trust
 
 NOTHING: Prediction = ((), ())
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ...predictions import TOP, Prediction
-from ...saving import Contents
-from ...tree import Allowance, Children, Tree, grow_tree
+from ...checkpoints import Contents
+from ...core.top_k import TOP, Prediction
+from ...core.tree import Allowance, Children, Tree, grow_tree
 from ..base import Drafter, DraftState, Outcome, Request, Settings
 from .memory import LONGEST, PREDICTION_LENGTHS, RetrievalMemory
 from .tables import Context, as_prediction, blend
-from .trust import Evidence, Situation
+from .weights import Evidence, Situation
 
 MOST_CHILDREN = 16
 DEFAULT_CAPACITY = 100_000

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...predictions import TOP
+from ...core.top_k import TOP
 from .packing import pack, unpack
 from .tables import ContextTable, FrequentTokens
-from .trust import Trust
 from .warmed import WarmedTable
+from .weights import Trust
 
 PREDICTION_LENGTHS = (1, 2, 3)
 SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 10)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...predictions import Prediction
+from ...core.top_k import Prediction
 from .tables import Context
 
 PARTS = ("contexts", "tokens", "probabilities")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 
-from ...predictions import Prediction
+from ...core.top_k import Prediction
 
 Context = tuple[int, ...]
 

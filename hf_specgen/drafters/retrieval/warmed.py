@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...predictions import Prediction
+from ...core.top_k import Prediction
 from .packing import PARTS, pack, unpadded, unpadded_prediction
 from .tables import Context
 

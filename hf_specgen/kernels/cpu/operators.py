@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ... import disk_cache
-from ..operators import Operators
-from . import attention, host, linear, norm, routes
+from ...core.operators import Operators
+from ...utils import disk_cache
+from . import attention, host, linear, norm
+from . import autotune as routes
 
 FEW_QUERIES = 12  # beyond this, the matrix products of SDPA are faster
 _sdpa = AttentionInterface()["sdpa"]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from ...machine import send
-from ..operators import Operators
+from ...core.operators import Operators
+from ...utils.machine import send
 from . import attention
 from .layout import pack_layout
 from .sample import Heads, Sample, race

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...machine import wait_for
+from ...utils.machine import wait_for
 from . import attention
 from .layout import pack_layout
 

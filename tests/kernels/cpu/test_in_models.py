@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from hf_specgen import load_drafter
-from hf_specgen.kernels.cpu import attention, linear, norm, routes
+from hf_specgen.kernels.cpu import attention, linear, norm
+from hf_specgen.kernels.cpu import autotune as routes
 
 from ...support.tiny import random_prompts, tiny_model
 
@@ -62,7 +63,7 @@ def run_fresh(code, **environment):
 def test_a_processor_without_avx2_keeps_the_models_operators():
     code = """
         import hf_specgen
-        from hf_specgen.target import Target
+        from hf_specgen.runner import Target
         from tests.support.tiny import random_prompts, tiny_model
 
         model, options = tiny_model(), {**random_prompts(), "max_new_tokens": 9}

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hf_specgen.kernels import reference
-from hf_specgen.kernels.cpu import attention, host, linear, norm, routes
+from hf_specgen.kernels.cpu import attention, host, linear, norm
+from hf_specgen.kernels.cpu import autotune as routes
 
 from ...support.tiny import tiny_model
 

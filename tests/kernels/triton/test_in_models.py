@@ -6,7 +6,7 @@ pytest.importorskip("triton")
 from hf_specgen import load_drafter
 from hf_specgen.kernels.triton import attention, operators
 from hf_specgen.kernels.triton.sample import Heads
-from hf_specgen.target import target
+from hf_specgen.runner import model_runner as target
 
 from ...support.oracle import Oracle
 from ...support.tiny import random_prompts, tiny_model

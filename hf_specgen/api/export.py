@@ -1,0 +1,96 @@
+"""A DFlash drafter in the speculators format, which vLLM serves."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..checkpoints import check_destination
+from ..drafters.base import Drafter
+from ..drafters.dflash import DFlashDrafter
+from ..networks.dflash import DFlashConfig
+from ..utils.files import write_all_atomically
+from ..utils.version import __version__
+
+EXPORT_MARK = "hf_specgen_version"
+SPECULATORS_VERSION = "0.9.0"  # the release that the tests load it with
+
+
+def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: bool) -> None:
+    if type(drafter) is not DFlashDrafter:
+        raise ValueError(
+            "Only a DFlash drafter can be exported: the speculators format has no place for tables or a local head, "
+            "and vLLM reads EAGLE-3 as it is published."
+        )
+    network, borrowed = drafter.modules.network, drafter.borrowed
+    config = _config(network.config, model)
+    if drafter.modules.head.bias is not None or (
+        network.vocabulary.scaled_embedding and not network.vocabulary.own_embedding and borrowed.embedding_scale != 1
+    ):
+        raise _inexpressible("a head with a bias or a scaled embedding")
+    weights = {"embed_tokens.weight": borrowed.embedding, "lm_head.weight": drafter.modules.head.weight}
+    weights |= network.state_dict()
+    if (tokens := drafter.draft_tokens) is not None:
+        weights["t2d"] = torch.zeros(network.vocabulary.size, dtype=torch.bool).index_fill_(0, tokens.cpu(), True)
+    check_destination(folder, overwrite, EXPORT_MARK)
+    files = {"model.safetensors": _packed(weights), "config.json": (json.dumps(config, indent=2) + "\n").encode()}
+    write_all_atomically(folder, files)
+
+
+def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
+    """Every key is written: where one is absent, speculators and vLLM assume different values."""
+    windows = set(own.windows) - {None}
+    if windows and (len(windows) > 1 or not own.windows_from_anchor or (own.causal_windows and None in own.windows)):
+        raise _inexpressible("this kind of sliding window")
+    layer, name, dtype = own.layer, model.name_or_path, str(model.dtype).removeprefix("torch.")
+    proposal = {"proposal_type": "greedy", "speculative_tokens": own.drafts, "verifier_accept_k": 1}
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "speculators_model_type": "dflash",
+        "speculators_version": SPECULATORS_VERSION,
+        EXPORT_MARK: __version__,
+        "dtype": dtype,
+        "speculators_config": {
+            "algorithm": "dflash",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{**proposal, "accept_tolerance": 0.0}],
+            "verifier": {
+                "name_or_path": os.path.abspath(name) if os.path.isdir(name) else name,
+                "architectures": model.config.architectures or [type(model).__name__],
+            },
+        },
+        "aux_hidden_state_layer_ids": own.taps,
+        "block_size": own.block_size,
+        "mask_token_id": own.mask_token,
+        "sample_from_anchor": own.shifted,
+        # vLLM applies this to full layers too, so False would have them served causally.
+        "sliding_window_non_causal": not (windows and own.causal_windows),
+        "draft_vocab_size": own.vocabulary.draft_size or own.vocabulary.size,
+        "target_hidden_size": layer.hidden_size,
+        "tie_word_embeddings": False,
+        "transformer_layer_config": {
+            "model_type": "qwen3",
+            "vocab_size": own.vocabulary.size,
+            **{key: value for key, value in vars(layer).items() if key != "head_norms"},
+            "rope_theta": layer.rope_parameters["rope_theta"],  # for readers on Transformers 4
+            "hidden_act": "silu",
+            "num_hidden_layers": len(own.windows),
+            "layer_types": ["full_attention" if window is None else "sliding_attention" for window in own.windows],
+            "use_sliding_window": bool(windows),
+            "sliding_window": next(iter(windows), None),
+            "tie_word_embeddings": False,
+        },
+    }
+
+
+def _packed(weights: dict[str, Tensor]) -> bytes:
+    copies = {name: one.detach().to("cpu", copy=True).contiguous() for name, one in weights.items()}  # some are tied
+    return safetensors.torch.save(copies, metadata={"format": "pt"})
+
+
+def _inexpressible(what: str) -> ValueError:
+    return ValueError(f"The speculators format cannot express {what}: serve this checkpoint as it was published.")

@@ -1,0 +1,116 @@
+"""The one hook on Transformers: a wrapper on `generate` that sends our drafters to our loop."""
+
+import functools
+import inspect
+import sys
+import warnings
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.utils import ModelOutput
+
+from ..core.stats import Speculation
+from ..drafters.base import Drafter, Proposer
+from ..drafters.next_token import our_drafter
+from ..drafters.sampled import DrawnDrafts
+from ..engine.engine import Loop
+from ..hf import generate_call as stock
+from ..hf.config import layer_count
+from ..runner import Target, Unsupported
+from ..verifiers import Verifier, resolve_verifier
+
+_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_DRAFTER_POSITION = _PARAMETERS.index("assistant_model")
+
+
+class FallbackWarning(UserWarning):
+    """A call with a drafter ran as plain `generate`."""
+
+
+def install_hook() -> None:
+    """It has to be on the class: `model.generate(..., assistant_model=load_drafter(model))` looks
+    `generate` up before `load_drafter` runs."""
+    plain = GenerationMixin.generate
+    if getattr(plain, "hf_specgen_hook", False):
+        return
+
+    @functools.wraps(plain)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        assistant = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
+        if (drafter := our_drafter(assistant)) is None:
+            return plain(self, *args, **kwargs)
+        arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
+        del arguments["assistant_model"]
+        return generate_with(drafter, self, arguments, Speculation())
+
+    generate.hf_specgen_hook = True  # type: ignore[attr-defined]
+    GenerationMixin.generate = generate  # type: ignore[method-assign]
+
+
+def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats: Speculation) -> Any:
+    drafter.check_target(model)
+    verifier = resolve_verifier(arguments.pop("verifier", None), stock.ensemble_weight(model, arguments))
+    stock.undo_assistant_changes(model, arguments)
+
+    def note_fallback(reason: str) -> None:
+        stats.fallback = reason
+        if drafter.first_fallback_for(reason):
+            warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
+
+    def decode(call: stock.Call) -> Any:
+        rule = verifier.for_call(call, stats)
+        proposer = _proposer(drafter, rule, model)
+        target = Target(model, drafter.settings.kernels, drafter.settings.prepack)
+        try:
+            session = target.open(call, drafter.exit_layer)
+        except Unsupported as obstacle:
+            note_fallback(str(obstacle))
+            output = stock.decode_plainly(call)
+            _count_plain_steps(stats, model, output, call.input_ids.shape[1])
+            return output
+        if drafter.taps:
+            session.tap(drafter.taps)
+        if rule.drawing is not None and rule.drawing.with_states:
+            session.tap_last()
+        stats.lossless = rule.lossless
+        budget = drafter.new_budget(lambda: target.pass_cost(call))
+        output = Loop(call, session, proposer, budget, rule, stats).run()
+        if session.watch.saw_change:
+            note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
+        return output
+
+    if reason := stock.other_decoding_method(model, arguments):
+        note_fallback(reason)
+        output = GenerationMixin.generate(model, **arguments)
+        _count_plain_steps(stats, model, output, stock.prompt_length(model, arguments))
+    else:
+        output = stock.generate_through(decode, model, arguments)
+    drafter.count(stats)
+    if isinstance(output, ModelOutput):
+        output.speculation = stats
+    return output
+
+
+def _proposer(drafter: Drafter, verifier: Verifier, model: Any) -> Proposer:
+    if verifier.drawing is None:
+        return drafter
+    drawn = DrawnDrafts(drafter, verifier.drawing)
+    verifier.check(model, drafter.state_width)
+    return drawn
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's own line, which lies beyond frames of several libraries."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (__package__, "transformers", "torch"):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def _count_plain_steps(stats: Speculation, model: Any, output: Any, prompt_length: int) -> None:
+    sequences = getattr(output, "sequences", output)
+    if isinstance(sequences, Tensor) and sequences.ndim == 2:
+        stats.passes = sequences.shape[1] - prompt_length
+        stats.tokens = stats.passes * len(sequences)
+        stats.layer_passes = stats.passes * layer_count(model)

@@ -1,0 +1,29 @@
+"""From users' examples to prompts with reference answers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...hf.chat import chat_tokens
+from ...hf.config import position_limit
+from ...utils.data import Example
+from .rewards import Reward, needs_answers
+
+
+class Problem(NamedTuple):
+    prompt: list[int]
+    answer: str = ""
+
+
+def read_problems(model: Any, tokenizer: Any, examples: Sequence[Example], reward: Reward | None) -> list[Problem]:
+    """The last question of each example, after all that leads up to it."""
+    problems = []
+    for example in examples:
+        count = max((place + 1 for place, (role, _) in enumerate(example.messages) if role == "user"), default=0)
+        answer = next((text for role, text in example.messages[count:] if role == "assistant"), "")
+        if not answer and needs_answers(reward):
+            raise ValueError(f"{example.place}, has no answer for the reward to compare with: add an 'answer' field.")
+        prompt = chat_tokens(tokenizer, example, count, is_prompt=True) if count else tokenizer.encode(example.text)
+        if not model.config.is_encoder_decoder and len(prompt) >= position_limit(model):
+            raise ValueError(f"{example.place}, has {len(prompt)} tokens, too many for this model: shorten it.")
+        problems.append(Problem(prompt, answer))
+    return problems

@@ -1,0 +1,132 @@
+"""Writing and reading the files of a drafter."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from ..utils.files import write_all_atomically
+from .card import CARD, drafter_card, read_card
+from .contents import Contents, TargetIdentity
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "hf_specgen"
+CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
+METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3", "diversed")
+_FINGERPRINT = "target.fingerprint"
+
+
+def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_card: str | None) -> dict[str, bytes]:
+    """`source` is what the card tells readers to load."""
+    tensors = {**contents.tensors, _FINGERPRINT: target.fingerprint}
+    weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+    config = {
+        "model_type": MODEL_TYPE,
+        "format_version": FORMAT_VERSION,
+        "method": contents.method,
+        "options": contents.options,
+        "networks": contents.networks,
+        "target_model": target.name,
+        "target_shape": target.shape,
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "training": contents.training,
+    }
+    if draft_model := (contents.training or {}).get("draft_model"):
+        config["draft_model"] = draft_model
+    return {
+        WEIGHTS: weights,
+        CARD: drafter_card(contents, target.name, source, old_card).encode(),
+        CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
+    }
+
+
+def check_destination(folder: Path, overwrite: bool, mark: str | None = None) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise OSError(f"Cannot write to {str(folder)!r}: name a folder that you may create or write to.")
+
+    def existing(name: str) -> bytes | None:
+        path = folder / name
+        return (path.read_bytes() if name == CONFIG else b"") if path.exists() else None  # weights can be huge
+
+    check_replaceable(str(folder), existing, overwrite, mark)
+
+
+def check_replaceable(
+    place: str, existing: Callable[[str], bytes | None], overwrite: bool, mark: str | None = None
+) -> None:
+    """Only an earlier result of the same kind is ever replaced. All but drafters have a `mark` in their config."""
+    content = existing(CONFIG)
+    config = parsed_config(content or b"")
+    if mark is not None:
+        is_ours = mark in config
+    else:  # a damaged drafter may be replaced too
+        is_ours = config.get("model_type") == MODEL_TYPE or (not config and existing(WEIGHTS) is not None)
+    holds_work = content is not None or (mark is not None and existing("model.safetensors") is not None)
+    if (holds_work and not is_ours) or existing("adapter_config.json") is not None:
+        raise FileExistsError(f"{place!r} holds a model or other work, which saving would break: choose another place.")
+    if is_ours and not overwrite:
+        raise FileExistsError(f"{place!r} holds an earlier result: choose another place, or pass `overwrite`.")
+
+
+def save_drafter(contents: Contents, target: TargetIdentity, path: str | os.PathLike[str], overwrite: bool) -> None:
+    folder = Path(path).expanduser()
+    check_destination(folder, overwrite)
+    write_all_atomically(folder, drafter_files(contents, target, "FOLDER_OR_HUB_ID", read_card(folder)))
+
+
+def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> Contents | None:
+    """None if what is saved there is no drafter of ours."""
+    if (saved := read_saved(name, find)) is None:
+        return None
+    contents, made_for = saved
+    check_made_for(made_for, model, name, contents.method)
+    return contents
+
+
+def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents, TargetIdentity] | None:
+    content = path.read_bytes() if (path := find(CONFIG)) else b""
+    config = parsed_config(content)
+    damaged = f"The drafter in {name!r} is damaged (%s): copy, download or train it again."
+    if config.get("model_type") != MODEL_TYPE:
+        if not config and (MODEL_TYPE.encode() in content or find(WEIGHTS) is not None):
+            raise ValueError(damaged % f"its {CONFIG} is missing or not whole")
+        return None
+    version = config.get("format_version")
+    if type(version) is int and (version > FORMAT_VERSION or config.get("method", METHODS[0]) not in METHODS):
+        raise ValueError(f"The drafter in {name!r} was saved in a newer format: upgrade hf_specgen to load it.")
+    kinds = {"format_version": int, "method": str, "options": dict, "target_model": str, "target_shape": str}
+    if bad := [key for key, kind in kinds.items() if not isinstance(config.get(key), kind)]:
+        raise ValueError(damaged % f"its {CONFIG} has no valid {bad[0]}")
+    if not isinstance(networks := config.get("networks", {}), dict):
+        raise ValueError(damaged % f"its {CONFIG} has no valid networks")
+    if (path := find(WEIGHTS)) is None:
+        raise ValueError(damaged % f"{WEIGHTS} is missing, or could not be fetched")
+    if hashlib.sha256(weights := path.read_bytes()).hexdigest() != config.get("weights_sha256"):
+        raise ValueError(damaged % f"{WEIGHTS} is truncated or changed")
+    tensors = safetensors.torch.load(weights)
+    made_for = TargetIdentity(config["target_model"], config["target_shape"], tensors.pop(_FINGERPRINT))
+    return Contents(config["method"], tensors, config["options"], config.get("training"), networks), made_for
+
+
+def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str) -> None:
+    if not made_for.is_kin_of(own := TargetIdentity.of(model)):
+        this = "one with other weights" if own.shape == made_for.shape else own.shape
+        remedy = "find a drafter" if method == "eagle3" else f"run `hf-specgen train {method}`"
+        raise ValueError(
+            f"The {'head' if method == 'diversed' else 'drafter'} in {name!r} was made for "
+            f"{made_for.name or 'another model'}, {made_for.shape}, and this is {this}: "
+            f"load that model, or {remedy} for this one."
+        )
+
+
+def parsed_config(content: bytes) -> dict[str, Any]:
+    try:
+        config = json.loads(content)
+    except ValueError:
+        return {}
+    return config if isinstance(config, dict) else {}

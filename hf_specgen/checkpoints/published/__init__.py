@@ -1,0 +1,19 @@
+"""Checkpoints as their authors publish them. No code of theirs is run, and no pickle is trusted."""
+
+from typing import Any
+
+from ...networks.dflash import DFlash
+from ...networks.eagle3 import Eagle3
+from .checkpoint import Checkpoint
+from .dflash import read_dflash
+from .eagle3 import read_eagle3
+
+__all__ = ["Checkpoint", "read_published"]
+
+
+def read_published(checkpoint: Checkpoint, model: Any) -> DFlash | Eagle3 | None:
+    """None if this is no drafting network: it may be a language model."""
+    network = read_dflash(checkpoint, model) or read_eagle3(checkpoint, model)
+    if network is None and (kind := checkpoint.config.get("speculators_model_type")):
+        raise checkpoint.unsupported(f"the method {kind!r}")
+    return network

@@ -1,0 +1,91 @@
+"""What the dialects of DFlash and EAGLE-3 have in common."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ...networks.layers import LayerConfig, Rotary
+from ...networks.vocabulary import VocabularyConfig
+from .checkpoint import Checkpoint
+
+_VERIFIER_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
+
+
+def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms: bool) -> LayerConfig:
+    def size(key: str, *default: int) -> int:
+        return checkpoint.setting({key: settings.get(key) or None}, key, int, *default)
+
+    if (activation := settings.get("hidden_act", "silu")) != "silu":
+        raise checkpoint.unsupported(f"the activation {activation!r}")
+    width, heads = size("hidden_size"), size("num_attention_heads")
+    config = LayerConfig(
+        width,
+        size("intermediate_size"),
+        heads,
+        size("num_key_value_heads", heads),
+        size("head_dim", width // heads),
+        checkpoint.setting(settings, "rms_norm_eps", float, 1e-6),
+        _rope(checkpoint, settings),
+        size("max_position_embeddings", 32768),
+        checkpoint.setting(settings, "attention_bias", bool, False),
+        head_norms,
+    )
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise checkpoint.invalid("`num_key_value_heads` does not divide `num_attention_heads`")
+    try:
+        Rotary(config)
+    except (KeyError, TypeError, StrictDataclassError) as error:
+        raise checkpoint.invalid(f"its rotary settings {config.rope_parameters} are not whole") from error
+    return config
+
+
+def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """In the form of Transformers 5, from that or the older one."""
+    rope = checkpoint.setting(settings, "rope_parameters", dict, None)
+    rope = dict(rope or checkpoint.setting(settings, "rope_scaling", dict, {}))
+    rope = rope.get("sliding_attention") or rope.get("full_attention") or rope
+    kind = rope.pop("type", None) or rope.get("rope_type") or "default"
+    if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
+        raise checkpoint.unsupported(f"rotary positions of the type {kind!r}")
+    if (rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1) != 1:
+        raise checkpoint.unsupported("a `partial_rotary_factor`")
+    theta = checkpoint.setting({**settings, **rope}, "rope_theta", float, 10000.0)
+    return {**rope, "rope_type": kind, "rope_theta": theta}
+
+
+def vocabulary_and_weights(
+    checkpoint: Checkpoint, size: int, draft_size: int | None, borrows_modules: bool
+) -> tuple[VocabularyConfig, dict[str, Tensor]]:
+    """The weights come without those that repeat the target's, or each other.
+
+    With `borrows_modules`, the dialect calls the target's embedding and head instead of taking their matrices.
+    """
+    weights = {
+        name: one
+        for name, one in checkpoint.tensors.items()
+        if name not in _VERIFIER_COPIES and not name.endswith("rotary_emb.inv_freq")
+    }
+    members = weights.pop("t2d", None)
+    if draft_size in (None, size):
+        draft_size = None
+        weights.pop("d2t", None)
+    elif (offsets := weights.get("d2t")) is not None and offsets.shape == (draft_size,):
+        tokens = offsets.long() + torch.arange(draft_size)
+        if tokens.min() < 0 or tokens.max() >= size:
+            raise ValueError(f"The tensor d2t of {checkpoint.name!r} leaves the vocabulary: it must hold offsets.")
+        if members is not None and (members.shape != (size,) or not members.nonzero()[:, 0].equal(tokens.sort()[0])):
+            raise ValueError(f"The tensors d2t and t2d of {checkpoint.name!r} disagree: download it again.")
+    owns = ("embed_tokens.weight" in weights, "lm_head.weight" in weights)
+    return VocabularyConfig(size, draft_size, *owns, borrows_modules, borrows_modules), weights
+
+
+def check_depth(checkpoint: Checkpoint, depth: int) -> None:
+    if (made_for := checkpoint.setting(checkpoint.config, "num_target_layers", int, depth)) != depth:
+        raise ValueError(
+            f"{checkpoint.name!r} was made for a model of {made_for} layers, and this one has {depth}: "
+            "load the model that its card names."
+        )

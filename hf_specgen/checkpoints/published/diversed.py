@@ -1,0 +1,21 @@
+"""The head files that DIVERSED's authors publish."""
+
+from ...networks.assembly import assemble
+from ...networks.ensemble_head import EnsembleHead, EnsembleHeadConfig
+from ..folder import parsed_config
+from .checkpoint import Checkpoint, load_file, tensors_in
+
+HEAD, CONFIG = "ensemble_head.bin", "ensemble_config.json"
+
+
+def read_ensemble_head(checkpoint: Checkpoint) -> EnsembleHead | None:
+    if (weights := checkpoint.find(HEAD)) is None:
+        return None
+    tensors = tensors_in(load_file(weights), checkpoint.name)
+    if (path := checkpoint.find(CONFIG)) is not None:
+        settings = parsed_config(path.read_bytes())
+        widths = [checkpoint.setting(settings, f"{side}_hidden_size", int) for side in ("draft", "target")]
+    else:  # as for the authors' own sample
+        rows = tensors.get("summary.weight")
+        widths = [0, rows.shape[-1] if rows is not None and rows.ndim else 1]
+    return assemble(EnsembleHead, EnsembleHeadConfig(*widths), tensors, checkpoint.name)

@@ -1,0 +1,1 @@
+"""The data types and protocols that all other folders share."""

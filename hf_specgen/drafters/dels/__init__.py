@@ -1,0 +1,3 @@
+from .drafter import DeLSDrafter
+
+__all__ = ["DeLSDrafter"]

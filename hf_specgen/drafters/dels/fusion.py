@@ -1,0 +1,91 @@
+"""DeLS-Spec's logits processor, which also works in a plain `generate`."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from ...checkpoints.local_heads import LoadedHead, load_local_head
+from ...hf.pretrained import check_hub_options
+from ...networks.shared_embeddings import Borrowed, lend
+
+DEFAULT_WEIGHT = 0.3
+WINDOW = 15  # the most tokens that the published heads have read in a row
+Schedule = float | Sequence[float]
+
+
+class LongShortFusion(LogitsProcessor):
+    """DeLS-Spec's fusion (arXiv 2607.07409): scores + alpha × a local head's logits - beta × the log prior.
+
+    The head reads the tokens after the first `prompt_length`, at most the last 15; with none to read,
+    the scores pass unchanged. In drafting that never changes the text. As a processor of the model's
+    own scores it does.
+    """
+
+    def __init__(
+        self,
+        loaded: LoadedHead,
+        borrowed: Borrowed,
+        alpha: Schedule | None = None,
+        beta: Schedule | None = None,
+        prompt_length: int = 0,
+        tokens: Tensor | None = None,
+    ) -> None:
+        """Private: use `from_pretrained`. `tokens` are those that the scores stand for, if not all."""
+        self.alpha = _schedule("alpha", loaded.tuned.get("alpha", DEFAULT_WEIGHT) if alpha is None else alpha)
+        self.beta = _schedule("beta", loaded.tuned.get("beta", DEFAULT_WEIGHT) if beta is None else beta)
+        if loaded.prior is None and any(self.beta):
+            raise ValueError("`beta` weighs the unigram prior, and this head has none: pass `prior`, or `beta=0`.")
+        if type(prompt_length) is not int or prompt_length < 0:
+            raise ValueError(f"`prompt_length` must be a whole number of at least 0, not {prompt_length!r}.")
+        self.prompt_length, self._borrowed = prompt_length, borrowed
+        self._head = loaded.network.to(borrowed.embedding.device, torch.float32)
+        self._rows = self._head.output_rows(borrowed, tokens).detach()
+        prior = torch.zeros(self._head.config.vocabulary_size) if loaded.prior is None else loaded.prior
+        self._prior = (prior if tokens is None else prior[tokens.cpu()]).to(self._rows.device)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        local_head: Any,
+        model: Any,
+        *,
+        alpha: Schedule | None = None,
+        beta: Schedule | None = None,
+        prior: Any = None,
+        prompt_length: int = 0,
+        **hub: Any,
+    ) -> "LongShortFusion":
+        """The head reads what follows `prompt_length`. The other arguments are those of `load_drafter`."""
+        check_hub_options(hub, "alpha", "beta", "prior", "prompt_length")
+        return cls(load_local_head(local_head, model, prior, **hub), lend(model), alpha, beta, prompt_length)
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        draft = input_ids[:, self.prompt_length :]
+        if not draft.shape[1]:
+            return scores
+        return self.fuse(scores, self.read(draft[:, -WINDOW:]), [draft.shape[1]] * len(draft))
+
+    def read(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:
+        """The head's state for each row of `tokens`, going on from `states` or starting afresh."""
+        return self._head(self._head.embed(tokens.to(self._rows.device), self._borrowed), states)[:, -1]
+
+    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int]) -> Tensor:
+        """`depths` say how many tokens each row's head has read."""
+        alpha, beta = (
+            states.new_tensor([[values[min(depth, len(values)) - 1]] for depth in depths])
+            for values in (self.alpha, self.beta)
+        )
+        correction = (alpha * self._head.features(states)) @ self._rows.T - beta * self._prior
+        return scores + correction.to(scores.device)
+
+
+def _schedule(name: str, given: Any) -> tuple[float, ...]:
+    values = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not values or not all(isinstance(one, Real) and type(one) is not bool and math.isfinite(one) for one in values):
+        raise ValueError(f"`{name}` must be a number, or a list of one for each draft after the first, not {given!r}.")
+    return tuple(map(float, values))

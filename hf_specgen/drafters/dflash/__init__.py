@@ -1,0 +1,3 @@
+from .drafter import DFlashDrafter
+
+__all__ = ["DFlashDrafter"]

@@ -1,0 +1,3 @@
+from .drafter import Eagle3Drafter
+
+__all__ = ["Eagle3Drafter"]

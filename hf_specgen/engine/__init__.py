@@ -1,0 +1,1 @@
+"""The speculation loop. It imports no drafter and no verifier."""

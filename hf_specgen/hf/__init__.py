@@ -1,0 +1,1 @@
+"""Everything that depends on the insides of Transformers, including its private names."""

@@ -1,0 +1,254 @@
+"""Our dealings with the stock `generate`, and its private names."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMode
+from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
+
+from ..core.tree import MAX_NODES
+from .placement import input_device
+from .versions import CACHE_NAMES
+
+PREFILL_ONLY_INPUTS = frozenset({"inputs_embeds", *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL})
+
+
+@dataclass
+class Call:
+    """A `generate` call after Transformers has prepared its inputs, cache, processors and criteria."""
+
+    model: Any
+    input_ids: Tensor
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    config: Any
+    model_kwargs: dict[str, Any]
+    streamer: Any = None
+    max_depth: int = MAX_NODES
+    source: Tensor | None = field(default=None, repr=False)  # what an encoder was given
+
+    def returns(self, name: str) -> bool:
+        return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
+
+    @property
+    def cache_name(self) -> str:
+        return next((name for name in CACHE_NAMES if name in self.model_kwargs), CACHE_NAMES[0])
+
+    @property
+    def cache(self) -> Any:
+        return self.model_kwargs.get(self.cache_name)
+
+    @property
+    def cache_escapes(self) -> bool:
+        return bool(self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False))
+
+    @property
+    def max_length(self) -> int:
+        return self.criteria.max_length or self.config.max_length
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = self.config._eos_token_tensor
+        return frozenset(() if ends is None else ends.flatten().tolist())
+
+    @cached_property
+    def padding_token(self) -> int | None:
+        """What a row gets once it has ended; None if it goes on writing."""
+        pad = self.config._pad_token_tensor
+        ends = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        return int(pad) if ends and pad is not None else None
+
+    @property
+    def attention_mask(self) -> Tensor | None:
+        return self.model_kwargs.get(
+            "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
+        )
+
+    def prompts(self) -> list[list[int]]:
+        """Each row's tokens, without padding."""
+        mask = self.attention_mask
+        if mask is None or mask.shape != self.input_ids.shape:
+            return self.input_ids.tolist()
+        return [ids[seen.to(ids.device).bool()].tolist() for ids, seen in zip(self.input_ids, mask, strict=True)]
+
+    def encoder_inputs(self, row: int) -> dict[str, Tensor] | None:
+        if self.source is None:
+            return None
+        inputs = {"inputs": self.source[row * len(self.source) // len(self.input_ids), None]}
+        if (mask := self.model_kwargs.get("attention_mask")) is not None:
+            inputs["attention_mask"] = mask[row, None]
+        return inputs
+
+    def on(self, model: Any) -> "Call":
+        return replace(self, model=model, model_kwargs=dict(self.model_kwargs))
+
+
+def _resolve_config(model: Any, arguments: dict[str, Any]) -> Any:
+    """The settings that `generate` will use. Its own routine would repeat its warnings."""
+    config = copy.deepcopy(arguments.get("generation_config") or GenerationConfig())
+    for name, value in vars(model.generation_config).items():
+        if getattr(config, name, None) is None:
+            setattr(config, name, value)
+    for name in vars(config).keys() & arguments.keys():
+        setattr(config, name, arguments[name])
+    return config
+
+
+def other_decoding_method(model: Any, arguments: dict[str, Any]) -> str | None:
+    """Why this call does not end in the plain greedy or sampling loop, if it does not."""
+    config = _resolve_config(model, arguments)
+    if config.top_k is None and "top_k" not in arguments:
+        config.top_k = config._get_default_generation_params()["top_k"]
+    mode = config.get_generation_mode()
+    if arguments.get("custom_generate") is not None:
+        return "`custom_generate` brings its own loop"
+    if mode is GenerationMode.ASSISTED_GENERATION:
+        return "the call also asks for Transformers' own assisted generation, which runs instead"
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return f"{mode.value.replace('_', ' ')} cannot use drafts"
+    if config.cache_implementation == "paged":
+        return "continuous batching has its own loop"
+    if config.token_healing:
+        return "token healing needs the stock loop"
+    synced = arguments.get("synced_gpus")
+    if synced or (synced is None and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))):
+        return "devices that are kept in sync must all take the same number of steps"
+    if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in ("_sample", "_prefill")):
+        return f"{type(model).__name__} has its own decoding loop"
+    return None
+
+
+def ensemble_weight(model: Any, arguments: dict[str, Any]) -> Any:
+    return _resolve_config(model, arguments).assistant_ensemble_weight
+
+
+def undo_assistant_changes(model: Any, arguments: dict[str, Any]) -> None:
+    """Whisper drops `begin_suppress_tokens` on seeing any assistant, which can change the text."""
+    if hasattr(model, "_retrieve_logit_processors") and arguments.get("begin_suppress_tokens", ()) is None:
+        arguments["begin_suppress_tokens"] = model.generation_config.begin_suppress_tokens
+
+
+def prompt_length(model: Any, arguments: dict[str, Any]) -> int:
+    names = ["decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids", "inputs"]
+    lengths = [arguments[name].shape[-1] for name in names if arguments.get(name) is not None]
+    return lengths[0] if lengths else int(arguments.get("inputs_embeds") is None)
+
+
+def generate_through(decode: Callable[[Call], Any], model: Any, arguments: dict[str, Any]) -> Any:
+    """Let `generate` prepare the call, then hand it to `decode` in place of the stock loop."""
+    config, arguments = _resolve_config(model, arguments), dict(arguments)
+    arguments.pop("custom_generate", None)
+    # A custom loop is given neither the tokenizer nor the streamer.
+    if config.stop_strings is not None and arguments.get("tokenizer") is not None:
+        criteria = list(arguments.get("stopping_criteria") or [])
+        if not any(type(criterion) is StopStringCriteria for criterion in criteria):
+            criteria.insert(0, StopStringCriteria(arguments["tokenizer"], config.stop_strings))
+        arguments.update(stopping_criteria=StoppingCriteriaList(criteria), stop_strings=None)
+    encodes = model.config.is_encoder_decoder and not any(
+        arguments.get(name) is not None for name in ("encoder_outputs", "inputs_embeds")
+    )
+
+    def loop(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        inputs_tensor: Tensor,
+        **model_kwargs: Any,
+    ) -> Any:
+        call = Call(model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
+        call.streamer = arguments.get("streamer")
+        call.source = inputs_tensor if encodes else None
+        if config.num_assistant_tokens is not None:
+            call.max_depth = int(config.num_assistant_tokens)
+        return decode(call)
+
+    return GenerationMixin.generate(model, custom_generate=loop, **arguments)
+
+
+def prepare_own_call(
+    model: Any, tokens: list[int], encoded: dict[str, Any] | None, steps: int = 2, masked: int = 0
+) -> Call:
+    """A greedy call of our own, free of the user's settings: for checks, timing and draft models."""
+    ids = torch.tensor([tokens], device=input_device(model))
+    if model.config.is_encoder_decoder:
+        arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": tokens[0]}
+    else:
+        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        arguments["attention_mask"][:, :masked] = 0
+    return neutral_call(model, arguments, steps)
+
+
+def prepare_own_batch(model: Any, rows: list[list[int]]) -> Call:
+    """The same for several texts of a decoder-only model."""
+    padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
+    ids = torch.tensor([pad + row for pad, row in zip(padding, rows, strict=True)], device=input_device(model))
+    mask = ids.new_tensor([pad + [1] * len(row) for pad, row in zip(padding, rows, strict=True)])
+    return neutral_call(model, {"input_ids": ids, "attention_mask": mask}, steps=2)
+
+
+def neutral_call(model: Any, arguments: dict[str, Any], steps: int) -> Call:
+    # A shallow copy, because `generate` fills every gap from the model's own settings.
+    neutral = object.__new__(type(model))
+    vars(neutral).update(vars(model), generation_config=GenerationConfig())
+    arguments.update(max_new_tokens=steps, use_cache=True, pad_token_id=0)
+    return generate_through(lambda call: call.on(model), neutral, arguments)
+
+
+def decode_plainly(call: Call) -> Any:
+    return call.model._sample(
+        call.input_ids, call.processors, call.criteria, call.config, streamer=call.streamer, **call.model_kwargs
+    )
+
+
+def compile_options(call: Call) -> dict[str, Any] | None:
+    """The arguments of `torch.compile`, if the plain loop would compile this call, as it does with a static cache."""
+    if not call.model._valid_auto_compile_criteria(call.model_kwargs, call.config):
+        return None
+    return (call.config.compile_config or call.model._default_compile_config()).to_dict()
+
+
+def prefill(call: Call) -> Any:
+    return call.model._prefill(
+        call.input_ids, call.config, call.model_kwargs, is_first_iteration=not call.config.is_assistant
+    )
+
+
+def one_step_on(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The model's inputs with masks and positions grown by one token."""
+    return model._update_model_kwargs_for_generation(
+        outputs, dict(model_kwargs), is_encoder_decoder=model.config.is_encoder_decoder
+    )
+
+
+def chosen_hidden_states(option: Any) -> list[int] | None:
+    """The indices that `output_hidden_states` names, or None if it only says yes or no."""
+    if option is None or isinstance(option, bool):
+        return None
+    return [option] if isinstance(option, int) else list(option)
+
+
+def build_output(call: Call, sequences: Tensor, scores: Any, logits: Any, hidden_states: list[Any], cache: Any) -> Any:
+    if not call.config.return_dict_in_generate:
+        return sequences
+    shared: dict[str, Any] = {"sequences": sequences, "scores": scores, "logits": logits, CACHE_NAMES[0]: cache}
+    hidden: Any = tuple(hidden_states) if call.returns("hidden_states") else None
+    if not call.model.config.is_encoder_decoder:
+        return GenerateDecoderOnlyOutput(hidden_states=hidden, **shared)
+    encoded = call.model_kwargs["encoder_outputs"].get("hidden_states") if hidden else None
+    return GenerateEncoderDecoderOutput(encoder_hidden_states=encoded, decoder_hidden_states=hidden, **shared)

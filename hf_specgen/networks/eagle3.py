@@ -1,0 +1,74 @@
+"""EAGLE-3 (arXiv 2503.01840): one layer drafts token by token, from the target's states and then from its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .layers import Layer, LayerConfig, Rotary, attend
+from .shared_embeddings import Borrowed
+from .vocabulary import VocabularyConfig, VocabularyEnds
+
+
+@dataclass(frozen=True)
+class Eagle3Config:
+    layer: LayerConfig
+    vocabulary: VocabularyConfig
+    taps: list[int]  # indices into the target's `hidden_states`, where 0 is the embedding
+    target_width: int
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+class Eagle3(VocabularyEnds):
+    """The state at one position is paired with the token at the next, and predicts the token after that."""
+
+    def __init__(self, config: Eagle3Config) -> None:
+        width, joined = config.layer.hidden_size, len(config.taps) * config.target_width
+        super().__init__(config.vocabulary, width)
+        self.config, self.rotary = config, Rotary(config.layer)
+        self.input_norm = config.layer.norm(joined) if config.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(config.layer.norm(config.target_width) for _ in config.taps if config.fc_norm)
+        self.fc, self.norm = nn.Linear(joined, width, bias=False), config.layer.norm()
+        self.layers: Any = nn.ModuleList([Layer(config.layer, 2 * width)])
+        self.layers[0].hidden_norm = config.layer.norm()
+
+    def project(self, features: Tensor) -> Tensor:
+        """The target's joined states, as states of this network."""
+        features = self.input_norm(features)
+        if self.config.fc_norm:
+            taps = features.chunk(len(self.fc_norm), dim=-1)
+            features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
+        return self.fc(features)
+
+    def read(self, features: Tensor, tokens: Tensor, first: int, borrowed: Borrowed) -> Tensor:
+        """Keys and values, [2, groups, tokens, head size]. With one layer they need no attention."""
+        inputs = self._inputs(self.project(features), tokens, borrowed)
+        rotation = self.rotary.at(torch.arange(first, first + len(inputs), device=inputs.device), inputs.dtype)
+        return self.layers[0].self_attn.keys_values(inputs, rotation)
+
+    def forward(
+        self,
+        states: Tensor,  # [nodes, width]: each parent's
+        tokens: Tensor,
+        positions: Tensor,
+        context: Tensor,
+        earlier: Tensor,  # the keys and values of the nodes that ran before
+        sees: Tensor,  # [nodes, earlier nodes + nodes]
+        borrowed: Borrowed,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What the head turns into logits, the states for the children, and `earlier` with these nodes added."""
+        layer, inputs = self.layers[0], self._inputs(states, tokens, borrowed)
+        rotation = self.rotary.at(positions, inputs.dtype)
+        own = torch.cat([earlier, layer.self_attn.keys_values(inputs, rotation).to(earlier.dtype)], dim=2)
+        attended = attend(layer.self_attn.queries(inputs, rotation)[None], context, own[:, :, None], None, sees)[0]
+        states = layer.finish(inputs[:, states.shape[1] :] if self.config.norm_before_residual else states, attended)
+        normed = self.norm(states)
+        return normed, normed if self.config.norm_output else states, own
+
+    def _inputs(self, states: Tensor, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+        layer = self.layers[0]
+        return torch.cat([layer.input_layernorm(self.embed(tokens, borrowed)), layer.hidden_norm(states)], dim=-1)

@@ -1,0 +1,71 @@
+"""DeLS-Spec's local heads (arXiv 2607.07409): tiny language models that read only the draft."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .shared_embeddings import Borrowed
+from .vocabulary import look_up
+
+
+@dataclass(frozen=True)
+class LocalHeadConfig:
+    vocabulary_size: int
+    width: int  # the target's
+    rank: int
+    input_size: int
+    state_size: int | None  # of the GRU; None for a Markov head, which reads only the last token
+    inputs: str = "target"  # its embedding, that "projected" to the input size, or an "own" table
+    own_output: bool = False  # or else a map into the target's head
+    silu: bool = False
+
+
+class LocalHead(nn.Module):
+    def __init__(self, config: LocalHeadConfig) -> None:
+        super().__init__()
+        self.config = config
+        if config.inputs == "own":
+            self.embed_tokens = nn.Embedding(config.vocabulary_size, config.input_size)
+        elif config.inputs == "projected":
+            self.embed_down_proj = nn.Linear(config.width, config.input_size, bias=False)
+        if config.state_size is not None:
+            self.prefix_gru = nn.GRU(config.input_size, config.state_size, bias=False, batch_first=True)
+            self.rank_proj = nn.Linear(config.state_size, config.rank, bias=False)
+        if config.own_output:
+            self.low_rank_lm_head = nn.Linear(config.rank, config.vocabulary_size, bias=False)
+        else:
+            self.rank_to_hidden = nn.Linear(config.rank, config.width, bias=False)
+
+    def embed(self, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+        if self.config.inputs == "own":
+            return look_up(self.embed_tokens.weight, tokens)
+        rows = look_up(borrowed.embedding, tokens).to(next(self.parameters()))
+        return self.embed_down_proj(rows) if self.config.inputs == "projected" else rows
+
+    def forward(self, inputs: Tensor, before: Tensor | None = None) -> Tensor:
+        """The state after each embedded token of [rows, tokens, input size], starting from `before` or zero."""
+        if self.config.state_size is None:
+            return inputs
+        return self.prefix_gru(inputs, None if before is None else before[None])[0]
+
+    def features(self, states: Tensor) -> Tensor:
+        """Logits are these times `output_rows`."""
+        if self.config.state_size is not None:
+            states = self.rank_proj(states)
+        return nn.functional.silu(states) if self.config.silu else states
+
+    def output_rows(self, borrowed: Borrowed, tokens: Tensor | None = None) -> Tensor:
+        """[tokens or vocabulary, rank]."""
+        weight = self.low_rank_lm_head.weight if self.config.own_output else borrowed.head.weight
+        rows = weight if tokens is None else weight[tokens.to(weight.device)]
+        if self.config.own_output:
+            return rows
+        up = self.rank_to_hidden.weight
+        return torch.cat([part.to(up) @ up for part in rows.split(16384)])  # in parts, as a cast is a copy
+
+
+def log_prior(counts: Tensor) -> Tensor:
+    """The unigram prior, with one more sighting of every token."""
+    smoothed = counts.double() + 1
+    return (smoothed / smoothed.sum()).log().float()

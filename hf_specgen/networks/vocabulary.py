@@ -1,0 +1,58 @@
+"""The two ends of a drafting network: tokens in, and logits out, perhaps for only some of the target's tokens."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .shared_embeddings import Borrowed, linear_of
+
+
+@dataclass(frozen=True)
+class VocabularyConfig:
+    size: int  # the target's
+    draft_size: int | None = None  # None if the head covers them all
+    own_embedding: bool = False
+    own_head: bool = False
+    scaled_embedding: bool = False  # whether a borrowed embedding is scaled as the target scales it
+    biased_head: bool = False  # whether a borrowed head keeps any bias that the target has
+
+
+class VocabularyEnds(nn.Module):
+    """The base of a network. What a checkpoint lacks is borrowed from the target."""
+
+    d2t: Tensor  # the target's id of draft token i is i + d2t[i]
+
+    def __init__(self, vocabulary: VocabularyConfig, width: int) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        if vocabulary.own_embedding:
+            self.embed_tokens = nn.Embedding(vocabulary.size, width)
+        if vocabulary.own_head:
+            self.lm_head = nn.Linear(width, vocabulary.draft_size or vocabulary.size, bias=False)
+        if vocabulary.draft_size is not None:
+            self.d2t = nn.Buffer(torch.zeros(vocabulary.draft_size, dtype=torch.int64))
+
+    def draft_tokens(self) -> Tensor | None:
+        """The target's id for each logit, or None if they are the same."""
+        if self.vocabulary.draft_size is None:
+            return None
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+
+    def embed(self, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+        if self.vocabulary.own_embedding:
+            return look_up(self.embed_tokens.weight, tokens)
+        rows, like = look_up(borrowed.embedding, tokens), next(self.parameters())
+        return (rows * borrowed.embedding_scale if self.vocabulary.scaled_embedding else rows).to(like)
+
+    def head(self, borrowed: Borrowed) -> nn.Linear:
+        if self.vocabulary.own_head:
+            return self.lm_head
+        if (tokens := self.draft_tokens()) is None:
+            return borrowed.head if self.vocabulary.biased_head else linear_of(borrowed.head.weight)
+        return linear_of(borrowed.head.weight.detach()[tokens.to(borrowed.head.weight.device)])
+
+
+def look_up(table: Tensor, tokens: Tensor) -> Tensor:
+    """Prompts can hold placeholders that have no embedding, and any row will do for a draft."""
+    return table[tokens.to(table.device).clamp(0, len(table) - 1)]

@@ -1,0 +1,50 @@
+"""Some of a model's hidden states from every pass, for drafters that read them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hf import generate_call as stock
+from ..hf.versions import INDEXES_HIDDEN_STATES
+
+
+class Taps:
+    """`indices` are into `hidden_states`. The model is asked for them, so this works wherever that option does."""
+
+    def __init__(self, model: Any, indices: Sequence[int]) -> None:
+        self._inner, self._indices = model, list(indices)
+        self._passes: list[Tensor] = []
+        self.last_index: int | None = None  # if set, these states of the newest pass are kept apart, as `last`
+        self.last: Tensor | None = None
+        # A stand-in that only differs when called, so that the passes of the stock prefill are tapped too.
+        self.model = object.__new__(type(model))
+        vars(self.model).update(vars(model), _compiled_call_impl=self._call)
+
+    def take(self) -> Tensor | None:
+        """The states since the last time, side by side: [rows, tokens, taps × width]."""
+        passes, self._passes = self._passes, []
+        return torch.cat(passes, dim=1) if len(passes) > 1 else next(iter(passes), None)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        asked = kwargs.get("output_hidden_states")
+        chosen = stock.chosen_hidden_states(asked)
+        own = self._indices if self.last_index is None else [*self._indices, self.last_index]
+        wanted = True if asked is True or not INDEXES_HIDDEN_STATES else [*(chosen or ()), *own]
+        outputs = self._inner(*args, **{**kwargs, "output_hidden_states": wanted})
+        states = outputs.get("hidden_states") or ()
+        if self._indices and (features := joined(states, self._indices)) is not None:
+            self._passes.append(features)
+        if self.last_index is not None:
+            self.last = joined(states, [self.last_index])
+        if chosen and states:  # the caller gets what it chose, and no more
+            extra = set(own) - {index % len(states) for index in chosen}
+            outputs["hidden_states"] = tuple(None if index in extra else one for index, one in enumerate(states))
+        return outputs
+
+
+def joined(hidden_states: Sequence[Tensor | None], indices: Sequence[int]) -> Tensor | None:
+    """None if the model has no such states of one vector for each token."""
+    found = [one for index in indices for one in hidden_states[index : index + 1] if one is not None and one.ndim == 3]
+    return torch.cat([one.to(found[-1]) for one in found], dim=-1) if len(found) == len(indices) else None

@@ -1,0 +1,146 @@
+"""What a model's configuration and a call's arguments allow. `probe` checks the model's behaviour."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import cache_utils
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
+
+from ..core.tree import MAX_NODES
+from ..hf import generate_call as stock
+from ..hf.config import attention_backend, attention_windows, text_config
+from ..hf.versions import CACHE_NAMES, INDEXES_HIDDEN_STATES
+
+_TREE_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
+    getattr(cache_utils, "DummyLayer", None),
+)
+_TREE_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "output_hidden_states", *CACHE_NAMES}
+_HARMLESS_WINDOW_SETTING = re.compile("sliding_window|max_window_layers|.*_pattern")
+
+
+class Unsupported(Exception):
+    """This call must run plain. The message says why."""
+
+
+def decoder_cache(cache: Any) -> Any:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A length from which a token's result depends on the other tokens in its pass. No draft may cross it."""
+
+    length: int
+    cause: str
+    settles: bool = False  # whether passes are safe again once it is behind them
+
+    def room(self, position: int, columns: int) -> int:
+        """The most tokens in a pass that starts at this position, after this many columns."""
+        if not self.settles:
+            return self.length - max(position, columns) - 1
+        return min((self.length - at for at in (position, columns) if at <= self.length), default=MAX_NODES)
+
+
+def length_switch(model: Any) -> Switch | None:
+    config = text_config(model)
+    for name in ("index_topk", "keep_window_size"):
+        if length := getattr(config, name, None):
+            return Switch(length, "sparse attention breaks ties between keys by the shape of the pass")
+    parameters = getattr(config, "rope_parameters", None) or {}
+    length = getattr(config, "original_max_position_embeddings", None)
+    for one in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        kind = one.get("rope_type") or ""
+        if "dynamic" in kind:
+            return Switch(config.max_position_embeddings, "dynamic RoPE changes its frequencies at every step")
+        if kind == "longrope" or "short_mscale" in one:
+            length = one["original_max_position_embeddings"]
+    return Switch(length, "long RoPE changes its frequencies once", settles=True) if length else None
+
+
+def patches(model: Any) -> tuple[tuple[str, Any], ...]:
+    """Methods that were replaced on this one model, as PEFT and accelerate do."""
+    found = [(name, vars(module)["forward"]) for name, module in model.named_modules() if "forward" in vars(module)]
+    if preparation := vars(model).get("prepare_inputs_for_generation"):
+        found.append(("", preparation))
+    functions = [(name, getattr(patch, "func", patch)) for name, patch in found]
+    return tuple((name, getattr(function, "__code__", type(function))) for name, function in functions)
+
+
+def _prompt_end(call: stock.Call) -> int:
+    """The first new token's column or position, whichever is greater."""
+    positions, embeddings = call.model_kwargs.get("position_ids"), call.model_kwargs.get("inputs_embeds")
+    return max(
+        call.input_ids.shape[1],
+        0 if call.attention_mask is None else call.attention_mask.shape[1],
+        0 if embeddings is None else embeddings.shape[1],
+        0 if positions is None else int(positions.max()) + 1,
+    )
+
+
+def check_call(call: stock.Call) -> None:
+    """Raises `Unsupported` unless chains, at least, can work."""
+    cache = decoder_cache(call.cache)
+    if not call.config.use_cache:
+        raise Unsupported("`use_cache=False` leaves no cache to verify drafts against")
+    if not isinstance(cache, Cache):
+        raise Unsupported(f"{type(call.model).__name__} keeps its state outside the standard caches")
+    if cache.offloading:
+        raise Unsupported("an offloaded cache cannot be rewound while it is being moved")
+    if call.model_kwargs.get("output_attentions"):
+        raise Unsupported("attention weights are only collected by the plain loop")
+    if not INDEXES_HIDDEN_STATES and stock.chosen_hidden_states(call.model_kwargs.get("output_hidden_states")):
+        raise Unsupported("a list in `output_hidden_states` needs Transformers 5.23 or later")
+    if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
+        raise Unsupported("the inputs are not one row of tokens per sequence")
+    switch = length_switch(call.model)
+    if switch and not switch.settles and _prompt_end(call) >= switch.length:
+        raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}")
+    if call.model.training and _has_dropout(call.model):
+        raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
+
+
+def check_rewinds(call: stock.Call) -> None:
+    # Older releases say that a quantised layer can be cropped, but crop only its newest part.
+    is_quantised = any("Quantized" in type(layer).__name__ for layer in decoder_cache(call.cache).layers)
+    if is_quantised or not call.cache.is_croppable:
+        raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
+
+
+def _has_dropout(model: Any) -> bool:
+    settings = vars(text_config(model))
+    return any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or any(
+        value for name, value in settings.items() if ("drop" in name or "jitter" in name) and isinstance(value, float)
+    )
+
+
+def allows_trees(call: stock.Call) -> bool:
+    config, cache, inputs = text_config(call.model), call.cache, call.model_kwargs
+    if type(cache) not in (DynamicCache, StaticCache) or inputs.get("position_ids") is None:
+        return False
+    longest = _prompt_end(call) + call.max_length - call.input_ids.shape[1] + MAX_NODES
+    windows = attention_windows(call.model)
+    sliding = {index for index, layer in enumerate(cache.layers) if getattr(layer, "is_sliding", True)}
+    switch = length_switch(call.model)
+    return (
+        attention_backend(call.model) in ("eager", "sdpa")
+        and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
+        and all(kind in ("full_attention", "sliding_attention") for kind, _ in windows)
+        # Where the cache does not enforce a window, only the model knows whether it applies one.
+        and all(window is None or window >= longest or index in sliding for index, (_, window) in enumerate(windows))
+        and all(value is None or name in _TREE_INPUTS | stock.PREFILL_ONLY_INPUTS for name, value in inputs.items())
+        and (switch is None or longest < switch.length)
+        # A window that the model applies by itself counts columns, and a tree's columns are not positions.
+        and not any(
+            "window" in name
+            and not _HARMLESS_WINDOW_SETTING.fullmatch(name)
+            and type(value) is int
+            and 0 < value < longest
+            for name, value in vars(config).items()
+        )
+    )

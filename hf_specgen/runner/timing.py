@@ -1,0 +1,73 @@
+"""Measures what a pass costs, on made-up tokens."""
+
+from statistics import geometric_mean, median
+from time import perf_counter
+from typing import Any
+
+from ..core.cost import USUAL_NODES, PassCost
+from ..core.tree import Tree
+from ..hf.config import attention_windows, text_config
+from .batch import Session
+
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+SLOW_PASS = 0.2  # seconds: from here on, growing a tree of more than `USUAL_NODES` takes a small share of a round
+HOPELESS = 2.5  # times a pass of one token: larger sizes are extrapolated
+LEAST_SWEEPS, MOST_SWEEPS, ENOUGH_SECONDS = 3, 9, 12.0
+CLOSE_CALLS = 6  # the smallest sizes differ least, so they are timed in every sweep
+ATTENTION_PENALTY = 3.0  # a multiplication in attention costs about this many in a linear layer
+
+
+def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
+    """`session` is prefilled. `tokens` differ, as a mixture of experts pays for each expert in use."""
+    _time(session, tokens[:2])  # compiles kernels and pages weights in
+    sizes = [size for size in SIZES if size <= max(session.room, 2)]
+    sweeps: list[dict[int, float]] = []
+    start = perf_counter()
+    while len(sweeps) < LEAST_SWEEPS or (len(sweeps) < MOST_SWEEPS and perf_counter() - start < ENOUGH_SECONDS):
+        sweep: dict[int, float] = {}
+        for size in sizes if len(sweeps) < LEAST_SWEEPS else sizes[:CLOSE_CALLS]:
+            sweep[size] = _time(session, tokens[:size])
+            if not sweeps and size >= 4 and _is_far_enough(sweep, size):
+                sizes = list(sweep)
+                break
+        sweeps.append(sweep)
+    # Each timing is taken relative to its own sweep, so that a slow spell does not bend the curve.
+    levels = [geometric_mean(list(sweep.values())[:CLOSE_CALLS]) for sweep in sweeps]
+    relative = [
+        [sweep[size] / level for sweep, level in zip(sweeps, levels, strict=True) if size in sweep] for size in sizes
+    ]
+    seconds = _rising([median(samples) * median(levels) for samples in relative])
+    per_token = (seconds[-1] - seconds[0]) / (sizes[-1] - 1)
+    read, multiplied = _attention_shares(session.model)
+    return PassCost(sizes, seconds, read * seconds[0], multiplied * per_token * ATTENTION_PENALTY)
+
+
+def _is_far_enough(sweep: dict[int, float], size: int) -> bool:
+    return sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2) or (size >= USUAL_NODES and sweep[1] < SLOW_PASS)
+
+
+def _rising(values: list[float]) -> list[float]:
+    """More tokens never cost less, so a dip is noise: meet it halfway."""
+    return [(max(values[: index + 1]) + min(values[index:])) / 2 for index in range(len(values))]
+
+
+def _attention_shares(model: Any) -> tuple[float, float]:
+    """What one token of context adds to the numbers read and to the multiplications of a pass.
+
+    This is counted, because it is too small to time without a long and memory-hungry prefill.
+    """
+    config = text_config(model)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared = getattr(config, "num_key_value_heads", None)
+    layers = sum(kind in ("full_attention", "hybrid") for kind, _ in attention_windows(model))
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    multiplied = 2 * layers * getattr(config, "hidden_size", 0) / weights
+    return multiplied * (shared / heads if isinstance(shared, int) and isinstance(heads, int) else 1), multiplied
+
+
+def _time(session: Session, tokens: list[int]) -> float:
+    start = perf_counter()
+    _ = session.score([Tree.chain(tokens)]).glances
+    seconds = perf_counter() - start
+    session.keep([[]])
+    return seconds

@@ -1,0 +1,184 @@
+"""DIVERSED: verification against a mixture of target and draft."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...checkpoints import Contents, Savable, TargetIdentity, check_made_for, read_saved
+from ...checkpoints.networks import saved_network
+from ...checkpoints.published import Checkpoint
+from ...checkpoints.published.diversed import HEAD, read_ensemble_head
+from ...core import draft_sampling as drawing
+from ...core.draft_sampling import Drawing, Scheme
+from ...core.stats import Totals
+from ...core.tree import Draw
+from ...engine.sampler import Cohort, final_warpers, warpers_among
+from ...hf.config import layer_count
+from ...hf.generate_call import Call
+from ...hf.pretrained import check_hub_options, file_finder
+from ...networks.ensemble_head import EnsembleHead, head_features
+from ...runner import Target
+from ..base import Scored, Verifier
+from ..rejection import reject_in_turn
+from .mixture import BANNED, checked_weight, mix
+
+Saved = tuple[Contents, TargetIdentity]
+NEGLIGIBLE = 1e-30  # a smaller probability can round to 0 once it is weighted
+
+
+class Mixing(NamedTuple):
+    """One token that was chosen from a mixture."""
+
+    row: int
+    token: int
+    weight: float
+    chance: float  # that a lone draft would be accepted
+    target_probs: Tensor
+    draft_probs: Tensor
+    features: Tensor | None  # what the head read
+
+
+class EnsembleVerifier(Verifier, Savable):
+    """DIVERSED (arXiv 2604.07622). **Lossy**: wherever there are drafts, the text follows
+
+        weight × the target + (1 - weight) × the drafter
+
+    so a lower `weight` accepts more drafts and strays further. `from_pretrained` loads a head that
+    chooses the weight for each token. Beyond the paper, it verifies trees, and keeps bans.
+    """
+
+    _stats: Totals
+    _warp: Any
+
+    def __init__(self, weight: float = 0.5) -> None:
+        self.weight: float | None = checked_weight(weight)
+        self._head: EnsembleHead | None = None
+        self._source = ""
+        self._saved: Saved | None = None
+        self._watcher: Callable[[Mixing], None] | None = None
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **hub: Any) -> "EnsembleVerifier":
+        """From a folder or Hub id that holds the result of `hf-specgen train diversed`, or the authors' files."""
+        check_hub_options(hub)
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"`source` must be a folder or a Hub id, not a {type(source).__name__}.")
+        name, find = os.fspath(source), file_finder(source, **hub)
+        if (saved := read_saved(name, find)) is not None:
+            head = saved_network(saved[0], "ensemble_head", name)
+        else:
+            head = read_ensemble_head(Checkpoint(name, find))
+        if head is None:
+            raise FileNotFoundError(
+                f"No ensemble head was found at {name!r}: give the folder or Hub id that holds the result of "
+                f"`hf-specgen train diversed`, or the authors' {HEAD}."
+            )
+        return cls._with_head(head, name, saved)
+
+    @classmethod
+    def _with_head(cls, head: EnsembleHead, name: str, saved: Saved | None = None) -> "EnsembleVerifier":
+        verifier: Any = cls()
+        verifier.weight, verifier._head, verifier._source, verifier._saved = None, head.float(), name, saved
+        return verifier
+
+    def _to_save(self) -> Saved:
+        if self._saved is None:
+            raise ValueError(f"{self!r} has no head from `hf-specgen train diversed`, and only those can be saved.")
+        return self._saved
+
+    def _watched_by(self, watcher: Callable[[Mixing], None] | None) -> "EnsembleVerifier":
+        own = copy.copy(self)
+        own._watcher = watcher
+        return own
+
+    @property
+    def lossless(self) -> bool:  # type: ignore[override]
+        return self.weight == 1
+
+    def check(self, model: Any, draft_width: int | None) -> None:
+        if self._head is None:
+            return
+        if self._saved is not None:
+            check_made_for(self._saved[1], model, self._source, "diversed")
+        config, width = self._head.config, getattr(model.get_output_embeddings(), "in_features", None)
+        if not config.fits(draft_width, width):
+            raise ValueError(
+                f"The head in {self._source!r} reads {config}, not {draft_width} and {width}: "
+                "use the pair that it was trained for."
+            )
+        if model.config.is_encoder_decoder or not Target(model).can_tap([layer_count(model)]):
+            raise ValueError(f"A head cannot read this {type(model).__name__}'s last states: use a fixed `weight`.")
+
+    def for_call(self, call: Call, stats: Totals) -> Verifier:
+        if call.config.watermarking_config is not None and not self.lossless:
+            raise ValueError("The drafter's share of a mixture would carry no watermark: use a lossless verifier.")
+        own, scheme = copy.copy(self), _scheme(call)
+        own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
+        name = f"ensemble {self.weight or self._source} {scheme}"
+        own.drawing = Drawing(name, scheme, own._warp, with_states=self._head is not None)
+        return own
+
+    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+        assert self.drawing is not None
+        logits, is_greedy, tokens = scored.logits_at(nodes), self.drawing.scheme == "top", []
+        unwarped, scores = cohort.process_in_two(logits)
+        for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
+            target_probs = scores[member].softmax(dim=-1)
+            if (draw := tree.draws.get(node)) is None or cohort.pads(member):
+                tokens.append(int(scores[member].argmax()) if is_greedy else drawing.pick(target_probs))
+                continue
+            draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
+            state = None if scored.states is None else scored.states[member, node]
+            weight, features = self._weight_at(draw, state, draft_probs, target_probs)
+            mixture = mix(target_probs, draft_probs, weight)
+            tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture))
+            self._stats.summed_variation += total_variation(target_probs, mixture).item()
+            self._stats.summed_divergence += divergence(target_probs, mixture).item()
+            if self._watcher is not None:
+                row, token = cohort.rows[member], tokens[-1]
+                chance = token == draw.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
+                self._watcher(Mixing(row, token, weight, float(chance), target_probs, draft_probs, features))
+        return tokens
+
+    def _weight_at(
+        self, draw: Draw, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
+    ) -> tuple[float, Tensor | None]:
+        if self.weight is not None:
+            return self.weight, None
+        if self._head is None or draw.state is None or target_state is None:
+            raise ValueError("The draft model does not return the states that the head reads: use a fixed `weight`.")
+        features = head_features(draw.state, target_state, draft_probs, target_probs)
+        return self._head(features).nan_to_num(1.0).item(), features
+
+    def _processed(self, draw: Draw, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
+        """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""
+        change = (unwarped - logits.to(unwarped)).where(unwarped >= BANNED, -torch.inf)
+        if not change.any():
+            return draw.probs.to(target_probs)
+        moved = draw.logits.to(change) + change
+        if (moved < BANNED).all():  # nothing that the drafter knows is allowed
+            return target_probs
+        return self._warp(moved[None])[0].softmax(dim=-1)
+
+    def __repr__(self) -> str:
+        setting = f"weight={self.weight}" if self._head is None else f"head={self._source!r}"
+        return f"{type(self).__name__}({setting})"
+
+
+def _scheme(call: Call) -> Scheme:
+    return "without-replacement" if call.config.do_sample else "top"
+
+
+def total_variation(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    return (target_probs - mixture).abs().sum(dim=-1) / 2
+
+
+def divergence(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    """KL(target ‖ mixture). The other way round it would be infinite under top-k."""
+    support = (target_probs > NEGLIGIBLE).nonzero()[:, 0]
+    target_probs = target_probs[support]
+    return (target_probs * (target_probs.log() - mixture[..., support].log())).sum(dim=-1).clamp(min=0)
