@@ -26,13 +26,13 @@ def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: b
             "Only a DFlash drafter can be exported: the speculators format has no place for tables or a local head, "
             "and vLLM reads EAGLE-3 as it is published."
         )
-    network, borrowed = drafter.modules.network, drafter.borrowed
+    network, shared = drafter.modules.network, drafter.shared
     config = _config(network.config, model)
     if drafter.modules.head.bias is not None or (
-        network.vocabulary.scaled_embedding and not network.vocabulary.own_embedding and borrowed.embedding_scale != 1
+        network.vocabulary.scaled_embedding and not network.vocabulary.own_embedding and shared.embedding_scale != 1
     ):
         raise _inexpressible("a head with a bias or a scaled embedding")
-    weights = {"embed_tokens.weight": borrowed.embedding, "lm_head.weight": drafter.modules.head.weight}
+    weights = {"embed_tokens.weight": shared.embedding, "lm_head.weight": drafter.modules.head.weight}
     weights |= network.state_dict()
     if (tokens := drafter.draft_tokens) is not None:
         weights["t2d"] = torch.zeros(network.vocabulary.size, dtype=torch.bool).index_fill_(0, tokens.cpu(), True)

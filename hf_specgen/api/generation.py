@@ -15,9 +15,9 @@ from ..drafters.base import Drafter, Proposer
 from ..drafters.next_token import our_drafter
 from ..drafters.sampled import DrawnDrafts
 from ..engine.engine import Loop
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import layer_count
-from ..runner import Target, Unsupported
+from ..runner import ModelRunner, Unsupported
 from ..verifiers import Verifier, resolve_verifier
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -50,23 +50,23 @@ def install_hook() -> None:
 
 def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats: Speculation) -> Any:
     drafter.check_target(model)
-    verifier = resolve_verifier(arguments.pop("verifier", None), stock.ensemble_weight(model, arguments))
-    stock.undo_assistant_changes(model, arguments)
+    verifier = resolve_verifier(arguments.pop("verifier", None), generate_call.ensemble_weight(model, arguments))
+    generate_call.undo_assistant_changes(model, arguments)
 
     def note_fallback(reason: str) -> None:
         stats.fallback = reason
         if drafter.first_fallback_for(reason):
             warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
 
-    def decode(call: stock.Call) -> Any:
+    def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
         proposer = _proposer(drafter, rule, model)
-        target = Target(model, drafter.settings.kernels, drafter.settings.prepack)
+        target = ModelRunner(model, drafter.settings.kernels, drafter.settings.prepack)
         try:
             session = target.open(call, drafter.exit_layer)
         except Unsupported as obstacle:
             note_fallback(str(obstacle))
-            output = stock.decode_plainly(call)
+            output = generate_call.decode_plainly(call)
             _count_plain_steps(stats, model, output, call.input_ids.shape[1])
             return output
         if drafter.taps:
@@ -80,12 +80,12 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
             note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
         return output
 
-    if reason := stock.other_decoding_method(model, arguments):
+    if reason := generate_call.other_decoding_method(model, arguments):
         note_fallback(reason)
         output = GenerationMixin.generate(model, **arguments)
-        _count_plain_steps(stats, model, output, stock.prompt_length(model, arguments))
+        _count_plain_steps(stats, model, output, generate_call.prompt_length(model, arguments))
     else:
-        output = stock.generate_through(decode, model, arguments)
+        output = generate_call.generate_through(decode, model, arguments)
     drafter.count(stats)
     if isinstance(output, ModelOutput):
         output.speculation = stats
@@ -96,7 +96,7 @@ def _proposer(drafter: Drafter, verifier: Verifier, model: Any) -> Proposer:
     if verifier.drawing is None:
         return drafter
     drawn = DrawnDrafts(drafter, verifier.drawing)
-    verifier.check(model, drafter.state_width)
+    verifier.check(model, drafter.hidden_size)
     return drawn
 
 

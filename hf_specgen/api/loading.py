@@ -22,7 +22,7 @@ from ..hf.config import text_config, token_set
 from ..hf.placement import checked_model, generating_model, input_device
 from ..hf.pretrained import HUB_OPTIONS, file_finder, load_model, load_tokenizer
 from ..networks.dflash import DFlash
-from ..runner import Target
+from ..runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 _COMMON_OPTIONS = tuple(field.name for field in fields(Settings))
@@ -70,13 +70,13 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
         raise TypeError(
             f"`source` must be 'retrieval', 'echo', a loaded language model, a folder or a Hub id, not {_show(source)}."
         )
-    prepared = Target(target, settings.kernels, settings.prepack)
+    prepared = ModelRunner(target, settings.kernels, settings.prepack)
     prepared.warm_up(timed=budget is None)
     if drafter.exit_layer is not None and not prepared.can_split(drafter.exit_layer):
         logger.warning(
             "The layers of this %s cannot run apart, so ECHO drafts as retrieval does.", type(target).__name__
         )
-    if drafter.taps and not prepared.can_tap(drafter.taps):
+    if drafter.taps and not prepared.returns_hidden_states(drafter.taps):
         raise ValueError(
             f"This {type(target).__name__} does not return the hidden states that the drafter reads: "
             "use the default drafter."

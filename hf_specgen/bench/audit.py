@@ -15,7 +15,7 @@ class Audit:
         self._notes: list[tuple[Tensor, Tensor, int, float, bool]] = []
 
     def __call__(self, tree: Tree, node: int, target_probs: Tensor, token: int) -> None:
-        if (draw := tree.draws.get(node)) is not None:
+        if (draw := tree.distributions.get(node)) is not None:
             support, children = draw.probs.nonzero()[:, 0], [tree.tokens[child] for child in tree.children(node)]
             target = target_probs[support.to(target_probs.device)].cpu()
             # Where the distribution ran out, the further children are certain.

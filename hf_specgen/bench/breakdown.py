@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from ..core.tree import Tree
-from ..runner.batch import Session
-from ..runner.padded_batch import TreeSession
+from ..runner.batch import Batch
+from ..runner.padded_batch import PaddedBatch
 
 LINEAR, HEAD, ATTENTION, CACHE, NORMS, REST = PARTS = (
     "linear layers",
@@ -25,7 +25,7 @@ LINEAR, HEAD, ATTENTION, CACHE, NORMS, REST = PARTS = (
 class Breakdown:
     """Puts clocks into the view of a session, which is of no other use afterwards. A part excludes those inside it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Batch) -> None:
         self._session = session
         self._seconds: dict[str, float] = defaultdict(float)
         self._inside = 0.0
@@ -33,7 +33,7 @@ class Breakdown:
         for module in session.model.modules():
             if part := HEAD if module is head else _part(module):
                 vars(module)["forward"] = partial(self._timed, part, module.forward)
-        layers: Any = session.layers if isinstance(session, TreeSession) else ()
+        layers: Any = session.layers if isinstance(session, PaddedBatch) else ()
         for layer in layers:
             vars(layer)["update"] = partial(self._timed, CACHE, layer.update)
 

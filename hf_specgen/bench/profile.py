@@ -15,7 +15,7 @@ from ..api.loading import load_drafter
 from ..core.tree import Tree
 from ..hf.chat import encode, generate_arguments
 from ..hf.config import position_limit
-from ..runner import Target
+from ..runner import ModelRunner
 from ..runner.probe import sample_tokens
 from .breakdown import PARTS, Breakdown
 from .prompts import BUILT_IN, read_questions, sample_questions
@@ -54,7 +54,7 @@ def profile_passes(model: Any, context: int, prepack: bool) -> Profile:
         raise ValueError("Profiling needs an x86 processor with AVX2, as the kernels do: use `hf-specgen bench`.")
     if context + max(SIZES) > position_limit(model):
         raise ValueError(f"`--context` must be at most {position_limit(model) - max(SIZES)} for this model.")
-    target, tokens = Target(model, prepack=prepack), sample_tokens(model, context + max(SIZES))
+    target, tokens = ModelRunner(model, prepack=prepack), sample_tokens(model, context + max(SIZES))
     if obstacle := "it has an encoder" if model.config.is_encoder_decoder else target.warm_up(timed=False):
         raise ValueError(f"This model cannot be profiled, since {obstacle}: use `hf-specgen bench`.")
     session, breakdown = target.open_own(tokens[:context]), Breakdown(target.open_own(tokens[:context]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..hf.pretrained import file_finder
 from ..networks.local_head import LocalHead, log_prior
-from ..networks.shared_embeddings import lend
+from ..networks.shared_embeddings import share_embeddings
 from . import Contents, read_drafter
 from .networks import COUNTS, saved_network
 from .published.dels import HEAD_FILES, PRIOR_FILES, read_counts, read_head
@@ -38,7 +38,7 @@ class LoadedHead:
 
 def load_local_head(source: Any, model: Any, prior: Any = None, **hub: Any) -> LoadedHead:
     """Each of `source` and `prior` is a folder, a file, a Hub id, or a Hub id followed by a path."""
-    size, width = lend(model).head.weight.shape
+    size, width = share_embeddings(model).head.weight.shape
     find, file = _place("local_head", source, hub)
     if file is None and (saved := read_drafter(os.fspath(source), find, model)) is not None:
         if (head := LoadedHead.of(saved, os.fspath(source))) is None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-USUAL_NODES = 64  # the most that are chosen, unless larger passes were worth timing
+DEFAULT_MAX_NODES = 64  # the most that are chosen, unless larger passes were worth timing
 
 
 @dataclass(frozen=True)

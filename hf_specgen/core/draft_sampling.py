@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .tree import Draw, Tree
+from .tree import DraftDistribution, Tree
 
 # All children drawn without replacement; the likeliest ones and one drawn; or the likeliest alone.
 Scheme = Literal["without-replacement", "greedy", "top"]
@@ -23,14 +23,16 @@ def pick(weights: Tensor) -> int:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class DraftSampling:
     name: str  # of the rule, whose acceptance is learned apart from the others'
     scheme: Scheme
     warp: Callable[[Tensor], Tensor]
     branches: bool = True
     with_states: bool = False
 
-    def children(self, logits: Tensor, probs: Tensor, count: int, state: Tensor | None) -> tuple[list[int], Draw]:
+    def children(
+        self, logits: Tensor, probs: Tensor, count: int, state: Tensor | None
+    ) -> tuple[list[int], DraftDistribution]:
         """Exactly `count` different tokens. Where the distribution runs out, the next likeliest are chosen."""
         chosen = count if self.scheme == "top" else count - 1 if self.scheme == "greedy" else 0
         tokens, left = logits.topk(chosen).indices.tolist() if chosen else [], probs.clone()
@@ -38,7 +40,7 @@ class Drawing:
         while len(tokens) < count and left.any():
             tokens.append(pick(left))
             left[tokens[-1]] = 0
-        draw = Draw(logits, probs, tokens[chosen:], state)
+        draw = DraftDistribution(logits, probs, tokens[chosen:], state)
         if len(tokens) < count:
             tokens += [token for token in logits.topk(count).indices.tolist() if token not in tokens]
         return tokens[:count], draw
@@ -46,7 +48,7 @@ class Drawing:
 
 def trials(tree: Tree, parent: int) -> Iterator[tuple[int, Tensor]]:
     """Each child, drawn ones first, with the distribution that it really came from."""
-    if (draw := tree.draws.get(parent)) is None:
+    if (draw := tree.distributions.get(parent)) is None:
         return
     children = {tree.tokens[node]: node for node in tree.children(parent)}
     chosen, left = [token for token in children if token not in draw.drawn], draw.probs.clone()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Prediction = tuple[tuple[int, ...], tuple[float, ...]]  # tokens, likeliest first, and their probabilities
+TopK = tuple[tuple[int, ...], tuple[float, ...]]  # tokens, likeliest first, and their probabilities
 TOP = 8
 BLOCK = 128
 POOL = 24  # the tokens beyond these hold too little of a good model's probability to be worth summing
@@ -15,7 +15,7 @@ class Glance(NamedTuple):
     """All that most rounds need of one row's logits, for each node."""
 
     best: list[int]  # what `argmax` gives; -1 where too many tie, or one is not a number
-    predictions: list[Prediction]
+    predictions: list[TopK]
 
     @classmethod
     def of_rows(cls, logits: Tensor) -> list["Glance"]:
@@ -33,13 +33,13 @@ class Glance(NamedTuple):
         return [cls([one[0] for one in whole[at : at + nodes]], found[at : at + nodes]) for at in firsts]
 
 
-def top_predictions(logits: Tensor, count: int) -> list[Prediction]:
+def top_k_of(logits: Tensor, count: int) -> list[TopK]:
     """For each row of [rows, vocabulary]. Probabilities are relative to the `POOL` likeliest tokens."""
     values, tokens = _largest(logits.float(), max(POOL, count))
     return _as_predictions(tokens[:, :count], values.softmax(dim=-1)[:, :count])
 
 
-def exact_predictions(logits: Tensor, count: int, tokens: Tensor | None) -> list[Prediction]:
+def exact_top_k_of(logits: Tensor, count: int, tokens: Tensor | None) -> list[TopK]:
     """With probabilities over the whole row. `tokens` are those that the logits stand for, if not all."""
     values, places = _largest(logits.float().softmax(dim=-1), count)
     return _as_predictions(places if tokens is None else tokens[places.to(tokens.device)], values)
@@ -60,5 +60,5 @@ def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, (best.gather(1, places // BLOCK) * BLOCK + places % BLOCK).clamp_(max=size - 1)
 
 
-def _as_predictions(tokens: Tensor, probabilities: Tensor) -> list[Prediction]:
+def _as_predictions(tokens: Tensor, probabilities: Tensor) -> list[TopK]:
     return list(zip(map(tuple, tokens.tolist()), map(tuple, probabilities.nan_to_num().tolist()), strict=True))

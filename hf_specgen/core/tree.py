@@ -9,12 +9,12 @@ from torch import Tensor
 
 MAX_NODES = 256
 TYPICAL_ACCEPTANCE = 0.7  # of some child of a node, for judging a draft pass before it is run
-Path = tuple[int, ...]  # the drafted tokens that lead to a node
+TokenPath = tuple[int, ...]  # the drafted tokens that lead to a node
 Children = Iterable[tuple[int, float]]  # (token, chance of acceptance if the parent is accepted)
 
 
 @dataclass(frozen=True)
-class Draw:
+class DraftDistribution:
     """The drafter's distribution after one node, and which children were drawn from it. The others were chosen."""
 
     logits: Tensor  # over the target's vocabulary, before any warper
@@ -35,7 +35,7 @@ class Tree:
     parents: list[int] = field(default_factory=lambda: [-1])
     depths: list[int] = field(default_factory=lambda: [0])
     chances: list[float] = field(default_factory=lambda: [1.0])
-    draws: dict[int, Draw] = field(default_factory=dict, repr=False, compare=False)  # by parent
+    distributions: dict[int, DraftDistribution] = field(default_factory=dict, repr=False, compare=False)  # by parent
 
     @classmethod
     def root(cls, token: int) -> "Tree":
@@ -65,11 +65,11 @@ class Tree:
     def children(self, parent: int) -> list[int]:
         return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
 
-    def path_to(self, node: int) -> Path:
+    def path_to(self, node: int) -> TokenPath:
         return (*self.path_to(self.parents[node]), self.tokens[node]) if node else ()
 
-    def without_draws(self) -> "Tree":
-        return replace(self, draws={}) if self.draws else self
+    def without_distributions(self) -> "Tree":
+        return replace(self, distributions={}) if self.distributions else self
 
     def follow(self, tokens: Iterable[int]) -> list[int]:
         """The root, then the nodes that spell as many of `tokens` as the tree holds."""
@@ -118,10 +118,10 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class DraftBudget:
     """What a drafter may offer in one round."""
 
-    least_chances: Sequence[float]  # one per draft node: what the n-th likeliest needs to be worth scoring
+    min_probs: Sequence[float]  # one per draft node: what the n-th likeliest needs to be worth scoring
     depth: int
     branches: bool = True
     tokens_per_second: float = 0.0  # the price of a drafter's own time; 0 when the budget is pinned
@@ -129,25 +129,25 @@ class Allowance:
     end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
 
     @classmethod
-    def pinned(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "Allowance":
+    def pinned(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "DraftBudget":
         return cls([0.0] * (nodes - 1), depth, branches)
 
     @property
     def chain_length(self) -> int:
-        return min(len(self.least_chances), self.depth)
+        return min(len(self.min_probs), self.depth)
 
 
-class Growth:
+class TreeBuilder:
     """Grows the tree whose nodes have the highest total chance (DDTree, arXiv 2604.12989).
 
     While there is a `frontier`, give `advance` the children of its nodes, likeliest first. It holds
     up to `width` nodes at once, for drafters that pay by the call.
     """
 
-    def __init__(self, root: int, allowance: Allowance, width: int = 1) -> None:
+    def __init__(self, root: int, allowance: DraftBudget, width: int = 1) -> None:
         self.tree = Tree.root(root)
-        self.frontier = [0] if allowance.least_chances and allowance.depth > 0 else []
-        self._allowance, self._least, self._width = allowance, allowance.least_chances, width
+        self.frontier = [0] if allowance.min_probs and allowance.depth > 0 else []
+        self._allowance, self._least, self._width = allowance, allowance.min_probs, width
         self._waiting: list[tuple[float, int, int]] = []  # a heap of (-chance, parent, token): one for each parent
         self._siblings: dict[int, Iterator[tuple[int, float]]] = {}
         self._taken: list[float] = []  # -chance of each node, sorted
@@ -180,10 +180,10 @@ class Growth:
 
 
 def grow_tree(
-    root: int, expand: Callable[[Tree, list[int]], Iterable[Children]], allowance: Allowance, width: int = 1
+    root: int, expand: Callable[[Tree, list[int]], Iterable[Children]], allowance: DraftBudget, width: int = 1
 ) -> Tree:
-    """A whole `Growth`, where `expand(tree, nodes)` gives the children of each node."""
-    growth = Growth(root, allowance, width)
+    """A whole `TreeBuilder`, where `expand(tree, nodes)` gives the children of each node."""
+    growth = TreeBuilder(root, allowance, width)
     while growth.frontier:
         growth.advance(expand(growth.tree, growth.frontier))
     return growth.result()

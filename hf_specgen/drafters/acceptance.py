@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from ..core.tree import Path
+from ..core.tree import TokenPath
 
 Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
 
@@ -23,7 +23,7 @@ class AcceptanceRates:
         # Otherwise the drafter's own order stands, or two early misses would make a chain follow its second choice.
         return list(zip(tokens, sorted(chances, reverse=True), strict=True))
 
-    def learn_along(self, offers: Mapping[Path, Offers], emitted: Sequence[int]) -> None:
+    def learn_along(self, offers: Mapping[TokenPath, Offers], emitted: Sequence[int]) -> None:
         """From a round's offers after each path, and the tokens that it emitted."""
         for depth, token in enumerate(emitted):
             self._learn(offers.get(tuple(emitted[:depth]), ()), token)

@@ -16,10 +16,10 @@ from transformers.generation.candidate_generator import CandidateGenerator
 from ..checkpoints import Contents, Savable, TargetIdentity
 from ..core.cost import PassCost
 from ..core.stats import Totals
-from ..core.top_k import TOP, Prediction, top_predictions
-from ..core.tree import MAX_NODES, Allowance, Path, Tree
+from ..core.top_k import TOP, TopK, top_k_of
+from ..core.tree import MAX_NODES, DraftBudget, TokenPath, Tree
 from ..engine.scheduler import Budget, Experience, MeasuredBudget
-from ..runner.batch import Session
+from ..runner.batch import Batch
 from .acceptance import RankRates
 
 Memory = TypeVar("Memory")
@@ -55,7 +55,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Request:
+class DraftRequest:
     """One row of a `generate` call."""
 
     prompt: list[int]  # empty if the call was given embeddings
@@ -64,7 +64,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class VerifyResult:
     """What became of a draft."""
 
     tree: Tree  # as scored, which may be less than was proposed
@@ -72,12 +72,12 @@ class Outcome:
     tokens: list[int]  # the token emitted after each of them
     logits: Tensor  # [nodes, vocabulary]: the target's, before any processor
     features: Tensor | None = None  # [tokens, taps × width]: the tapped states of the path, or at first of the prompt
-    glanced: list[Prediction] | None = None  # the `predictions`, if they have been fetched from the device
+    glanced: list[TopK] | None = None  # the `predictions`, if they have been fetched from the device
 
     @property
-    def predictions(self) -> list[Prediction]:
+    def predictions(self) -> list[TopK]:
         """The target's likeliest tokens after each node."""
-        return top_predictions(self.logits, TOP) if self.glanced is None else self.glanced
+        return top_k_of(self.logits, TOP) if self.glanced is None else self.glanced
 
 
 class DraftState(CandidateGenerator, ABC):
@@ -85,7 +85,7 @@ class DraftState(CandidateGenerator, ABC):
 
     num_drafting_tokens = 8  # the length of a chain under the stock loop
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: DraftRequest) -> None:
         self.tokens = list(request.prompt)
         self._chain: Tree | None = None
 
@@ -93,35 +93,35 @@ class DraftState(CandidateGenerator, ABC):
         """Work that piles up while no drafts are asked for. It is not held against the next draft."""
 
     @abstractmethod
-    def propose(self, allowance: Allowance) -> Tree:
+    def propose(self, allowance: DraftBudget) -> Tree:
         """A tree rooted at the last of `self.tokens`, with its likeliest nodes first."""
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         """Called after every pass, while `self.tokens` still ends at the root."""
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: VerifyResult) -> None:
         self.learn(outcome)
         self.tokens += outcome.tokens
 
     def get_candidates(self, input_ids: Any, **kwargs: Any) -> Any:
         self.catch_up()
-        self._chain = self.propose(Allowance.pinned(self.num_drafting_tokens + 1, branches=False))
+        self._chain = self.propose(DraftBudget.pinned(self.num_drafting_tokens + 1, branches=False))
         return torch.cat([input_ids, input_ids.new_tensor([self._chain.tokens[1:]])], dim=-1), None
 
     def update_candidate_strategy(self, input_ids: Any, scores: Tensor, num_matches: int) -> None:
         assert self._chain is not None
         count = int(num_matches) + 1
-        self.observe(Outcome(self._chain, list(range(count)), input_ids[0, -count:].tolist(), scores[0]))
+        self.observe(VerifyResult(self._chain, list(range(count)), input_ids[0, -count:].tolist(), scores[0]))
 
 
 @dataclass(frozen=True)
 class Turn:
     """One round's drafting for the whole batch. Each mapping is keyed by row."""
 
-    session: Session
+    session: Batch
     roots: Mapping[int, int]  # the newest token of every running row
     states: Mapping[int, DraftState]  # of the rows that want drafts
-    allowances: Mapping[int, Allowance]
+    allowances: Mapping[int, DraftBudget]
 
 
 class Reading(NamedTuple):
@@ -137,7 +137,7 @@ class Outlook(Protocol):
     depth: int  # the most drafts in a row
     branches: bool
 
-    def read(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+    def read(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
         """For each row's paths, whose parents have been read before. None where there is nothing to say."""
 
 
@@ -147,7 +147,7 @@ class Proposer(Protocol):
     @property
     def branches(self) -> bool: ...
 
-    def begin(self, request: Request) -> DraftState: ...
+    def begin(self, request: DraftRequest) -> DraftState: ...
 
     def catch_up(self, states: Sequence[DraftState]) -> None: ...
 
@@ -161,7 +161,7 @@ class Drafter(Savable, Generic[Memory]):
     taps: tuple[int, ...] = ()  # which of the target's `hidden_states` it wants to read
     # Why it has no `outlook`, if it has none.
     lacks_distribution: str | None = "its drafts are looked up, not drawn from a distribution"
-    state_width: int | None = None  # of the states in its readings
+    hidden_size: int | None = None  # of the states in its readings
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
@@ -176,7 +176,7 @@ class Drafter(Savable, Generic[Memory]):
         """A fresh copy of what the drafter knows before any call."""
 
     @abstractmethod
-    def begin(self, request: Request) -> DraftState: ...
+    def begin(self, request: DraftRequest) -> DraftState: ...
 
     def catch_up(self, states: Sequence[DraftState]) -> None:
         for state in states:

@@ -6,11 +6,11 @@ from operator import index
 from typing import Any
 
 from ..core.stats import Totals
-from ..core.tree import Allowance, Children, Path, Tree, grow_tree
+from ..core.tree import Children, DraftBudget, TokenPath, Tree, grow_tree
 from ..hf.placement import checked_model
-from ..runner import Target
+from ..runner import ModelRunner
 from .acceptance import AcceptanceRates, Offers
-from .base import Drafter, DraftState, Outcome, Request, Settings
+from .base import Drafter, DraftRequest, DraftState, Settings, VerifyResult
 
 
 class NextTokenDrafter(ABC):
@@ -33,7 +33,7 @@ class NextTokenDrafter(ABC):
         # It holds a `Drafter` instead of being one, so that no name in a subclass can meet one of ours.
         inner = self._hf_specgen_drafter = _Suggested(model, Settings(budget, shape, kernels, prepack, remember), self)
         self.config, self.generation_config = inner.config, inner.generation_config
-        Target(model, kernels, prepack).warm_up(timed=budget is None)
+        ModelRunner(model, kernels, prepack).warm_up(timed=budget is None)
 
     @abstractmethod
     def suggest(self, tokens: list[int]) -> Mapping[int, float]:
@@ -70,20 +70,20 @@ class _Suggested(Drafter[AcceptanceRates]):
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
 
-    def begin(self, request: Request) -> DraftState:
+    def begin(self, request: DraftRequest) -> DraftState:
         return _State(request, self)
 
 
 class _State(DraftState):
-    def __init__(self, request: Request, drafter: _Suggested) -> None:
+    def __init__(self, request: DraftRequest, drafter: _Suggested) -> None:
         super().__init__(request)
         self._drafter, self._rates = drafter.owner, drafter.memory
-        self._offers: dict[Path, Offers] = {}  # this round's
+        self._offers: dict[TokenPath, Offers] = {}  # this round's
 
-    def propose(self, allowance: Allowance) -> Tree:
+    def propose(self, allowance: DraftBudget) -> Tree:
         return grow_tree(self.tokens[-1], lambda tree, nodes: map(self._children, map(tree.path_to, nodes)), allowance)
 
-    def _children(self, path: Path) -> Children:
+    def _children(self, path: TokenPath) -> Children:
         suggested = self._drafter.suggest([*self.tokens, *path])
         try:
             offers = [(index(token), float(probability)) for token, probability in suggested.items()]
@@ -97,6 +97,6 @@ class _State(DraftState):
         self._offers[path] = sorted(offers, key=lambda offer: -offer[1])
         return self._rates.children(self._offers[path])
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         self._rates.learn_along(self._offers, outcome.tokens)
         self._offers = {}

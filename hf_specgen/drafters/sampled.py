@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.draft_sampling import Drawing
-from ..core.tree import Allowance, Tree, grow_tree
-from .base import Drafter, DraftState, Outlook, Reading, Request, Turn
+from ..core.draft_sampling import DraftSampling
+from ..core.tree import DraftBudget, Tree, grow_tree
+from .base import Drafter, DraftRequest, DraftState, Outlook, Reading, Turn
 
 
 class DrawnDrafts:
     """Wraps a drafter for one call. A tree's shape is settled before any of its tokens is drawn: all the
     rules but the match rule are biased if a token's value decides whether it is tried."""
 
-    def __init__(self, drafter: Drafter[Any], drawing: Drawing) -> None:
+    def __init__(self, drafter: Drafter[Any], drawing: DraftSampling) -> None:
         if drafter.lacks_distribution:
             raise ValueError(
                 f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
@@ -30,7 +30,7 @@ class DrawnDrafts:
         self._rates = drafter.rank_rates((drawing.name, self.branches))
         self._offered: list[tuple[DraftState, int, Tree]] = []  # each last tree, with the length of its text
 
-    def begin(self, request: Request) -> DraftState:
+    def begin(self, request: DraftRequest) -> DraftState:
         return self._drafter.begin(request)
 
     def catch_up(self, states: Sequence[DraftState]) -> None:
@@ -55,10 +55,12 @@ class DrawnDrafts:
                     filling.advance(reading and Reading(_fitted(reading.logits, size), reading.states), self._drawing)
                 level_seconds = perf_counter() - began
         trees = [filling.tree for filling in fillings]
-        self._offered = [(one, len(one.tokens), tree.without_draws()) for one, tree in zip(states, trees, strict=True)]
+        self._offered = [
+            (one, len(one.tokens), tree.without_distributions()) for one, tree in zip(states, trees, strict=True)
+        ]
         return dict(zip(turn.states, trees, strict=True))
 
-    def _shape(self, allowance: Allowance, outlook: Outlook, size: int) -> Tree:
+    def _shape(self, allowance: DraftBudget, outlook: Outlook, size: int) -> Tree:
         """The best tree if chances went by rank alone. Its tokens are those ranks."""
         ranks = list(enumerate(self._rates.chances()[:size]))
         depth, branches = min(allowance.depth, outlook.depth), allowance.branches and outlook.branches
@@ -86,14 +88,16 @@ class _Filling:
     def hoped(self) -> float:
         return sum(self._shape.chances[slot] for slots in self.level.values() for slot in slots)
 
-    def advance(self, reading: Reading | None, drawing: Drawing) -> None:
+    def advance(self, reading: Reading | None, drawing: DraftSampling) -> None:
         level, self.level = self.level, {}
         if reading is None:
             return
         probs = drawing.warp(reading.logits).softmax(dim=-1)
         for index, (parent, slots) in enumerate(level.items()):
             state = None if reading.states is None else reading.states[index]
-            tokens, self.tree.draws[parent] = drawing.children(reading.logits[index], probs[index], len(slots), state)
+            tokens, self.tree.distributions[parent] = drawing.children(
+                reading.logits[index], probs[index], len(slots), state
+            )
             for token, slot in zip(tokens, slots, strict=True):
                 node = self.tree.add(parent, token, self._shape.chances[slot])
                 if below := self._shape.children(slot):

@@ -6,12 +6,12 @@ from time import perf_counter
 from typing import Any
 
 from ..core.stats import Round, Speculation
-from ..core.tree import Allowance, Tree
-from ..drafters.base import DraftState, Outcome, Proposer, Request, Turn
+from ..core.tree import DraftBudget, Tree
+from ..drafters.base import DraftRequest, DraftState, Proposer, Turn, VerifyResult
 from ..hf.generate_call import Call, build_output
-from ..runner.batch import Scores, Session
-from ..verifiers import Scored, Verdict, Verifier
-from .sampler import Cohort, form_cohorts, join_sequences
+from ..runner.batch import Batch, Scores
+from ..verifiers import AcceptedPath, Scored, Verifier
+from .sampler import Sampler, form_cohorts, join_sequences
 from .scheduler import Budget
 
 
@@ -19,12 +19,12 @@ class Loop:
     """Runs one `generate` call."""
 
     def __init__(
-        self, call: Call, session: Session, drafter: Proposer, budget: Budget, verifier: Verifier, stats: Speculation
+        self, call: Call, session: Batch, drafter: Proposer, budget: Budget, verifier: Verifier, stats: Speculation
     ) -> None:
         self.call, self.session, self.drafter = call, session, drafter
         self.budget, self.verifier, self.stats = budget, verifier, stats
-        self.cohorts: list[Cohort] = []
-        self.active: list[Cohort] = []
+        self.cohorts: list[Sampler] = []
+        self.active: list[Sampler] = []
         self.states: dict[int, DraftState] = {}  # of the rows that are still drafted for
         self.roots: dict[int, int] = {}
         self.hidden_states: list[Any] = []
@@ -55,7 +55,7 @@ class Loop:
         verdicts = self._verify(trees, scores)
         if self.budget.nodes > 1:
             for row, prompt in enumerate(prompts):
-                request = Request(prompt, self.call.encoder_inputs(row), self.session.beside)
+                request = DraftRequest(prompt, self.call.encoder_inputs(row), self.session.beside)
                 self.states[row] = self.drafter.begin(request)
         self._observe(trees, verdicts, scores, after_prompt=True)
         self._retire()
@@ -89,7 +89,7 @@ class Loop:
         width = max(len(tree) for tree in trees.values())
         self.budget.settle(width, gained, caught_up - start, proposed - caught_up, scored - proposed)
 
-    def _propose(self, allowance: Allowance) -> dict[int, Tree]:
+    def _propose(self, allowance: DraftBudget) -> dict[int, Tree]:
         allowances = {}
         for cohort in self.active:
             own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
@@ -101,14 +101,14 @@ class Loop:
             tree = drafts[row] if row in drafts else self._padding(row, own.chain_length)
             trees[row] = tree.within(self.session.vocabulary_size)  # prompts can hold tokens that cannot be embedded
         width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
-        return {row: tree if tree.draws else tree.first(width) for row, tree in trees.items()}
+        return {row: tree if tree.distributions else tree.first(width) for row, tree in trees.items()}
 
     def _room(self) -> int:
         """Some hooks act only on passes of one token, so with hooks the first pass after the prompt is one."""
         watch = self.session.watch
         return 1 if watch.saw_change or (watch.has_inner_hooks and self.stats.passes == 1) else self.session.room
 
-    def _depth(self, cohorts: Sequence[Cohort]) -> int:
+    def _depth(self, cohorts: Sequence[Sampler]) -> int:
         """No token is scored that plain decoding could not reach: it may have no position."""
         shortest = min(cohort.length for cohort in cohorts)
         return min(self.call.max_length - shortest - 1, self.call.max_depth)
@@ -118,9 +118,9 @@ class Loop:
         padding: Any = self.call.padding_token
         return Tree.chain([self.roots[row], *[padding] * length])
 
-    def _verify(self, trees: dict[int, Tree], scores: Scores) -> dict[int, Verdict]:
-        verdicts: dict[int, Verdict] = {}
-        counted: dict[int, Verdict] = {}
+    def _verify(self, trees: dict[int, Tree], scores: Scores) -> dict[int, AcceptedPath]:
+        verdicts: dict[int, AcceptedPath] = {}
+        counted: dict[int, AcceptedPath] = {}
         states = self.session.last_states(scores.logits.shape[1])
         for cohort in self.active:
             rows, before = slice(len(verdicts), len(verdicts) + len(cohort.rows)), cohort.written.copy()
@@ -131,11 +131,11 @@ class Loop:
                 verdicts[row] = verdict
                 self.roots[row] = verdict.tokens[-1]
                 if now > was:
-                    counted[row] = Verdict(verdict.path[: now - was], verdict.tokens[: now - was])
+                    counted[row] = AcceptedPath(verdict.path[: now - was], verdict.tokens[: now - was])
         self.session.keep([verdict.path for verdict in verdicts.values()])
         self.stats.record(
             Round(
-                {row: trees[row].without_draws() for row in counted},
+                {row: trees[row].without_distributions() for row in counted},
                 {row: verdict.path for row, verdict in counted.items()},
                 {row: verdict.tokens for row, verdict in counted.items()},
             )
@@ -143,14 +143,14 @@ class Loop:
         return verdicts
 
     def _observe(
-        self, trees: dict[int, Tree], verdicts: dict[int, Verdict], scores: Scores, after_prompt: bool = False
+        self, trees: dict[int, Tree], verdicts: dict[int, AcceptedPath], scores: Scores, after_prompt: bool = False
     ) -> None:
         paths = [verdict.path for verdict in verdicts.values()]
         tapped = self.session.features_along(paths, None if after_prompt else scores.logits.shape[1])
         for slot, (row, tree) in enumerate(trees.items()):
             if row in self.states:
                 logits, predictions = scores.logits[slot, : len(tree)], scores.glances[slot].predictions[: len(tree)]
-                self.states[row].observe(Outcome(tree, *verdicts[row], logits, tapped[slot], predictions))
+                self.states[row].observe(VerifyResult(tree, *verdicts[row], logits, tapped[slot], predictions))
 
     def _retire(self) -> None:
         for cohort in self.active:

@@ -32,7 +32,7 @@ _ROW_BY_ROW = _WARPERS + tuple(
 )
 
 
-class Cohort:
+class Sampler:
     """Rows that gain one token each per step. Every step is one step of the plain loop."""
 
     def __init__(self, call: Call, rows: Sequence[int]) -> None:
@@ -151,7 +151,7 @@ def _for_rows(processor: Any, rows: list[int]) -> Any:
     return processor
 
 
-def form_cohorts(call: Call, rows_can_part: bool) -> list[Cohort]:
+def form_cohorts(call: Call, rows_can_part: bool) -> list[Sampler]:
     """One cohort per row, unless something needs the whole batch in step."""
     rows = range(len(call.input_ids))
     apart = (
@@ -162,10 +162,10 @@ def form_cohorts(call: Call, rows_can_part: bool) -> list[Cohort]:
         # Without an end token there is no padding: a row that meets a stop string goes on writing.
         and (call.padding_token is not None or len(call.criteria) == 1)
     )
-    return [Cohort(call, [row]) for row in rows] if apart else [Cohort(call, rows)]
+    return [Sampler(call, [row]) for row in rows] if apart else [Sampler(call, rows)]
 
 
-def join_sequences(cohorts: Sequence[Cohort], padding: int | None) -> Tensor:
+def join_sequences(cohorts: Sequence[Sampler], padding: int | None) -> Tensor:
     length = max(cohort.ids.shape[1] for cohort in cohorts)
     pad = torch.nn.functional.pad
     return torch.cat([pad(cohort.ids, (0, length - cohort.ids.shape[1]), value=padding) for cohort in cohorts])

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.cost import USUAL_NODES, PassCost
-from ..core.tree import MAX_NODES, Allowance, Tree
+from ..core.cost import DEFAULT_MAX_NODES, PassCost
+from ..core.tree import MAX_NODES, DraftBudget, Tree
 
 NOISE = 0.25  # the logarithm of how far one timing may stray on a busy machine
 Cohorts = Sequence[Sequence[Tree]]  # the trees of rows that advance together
@@ -67,10 +67,10 @@ class Budget:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
 
-    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> Allowance | None:
+    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> DraftBudget | None:
         """This round's allowance within the target's limits, or None for a plain step."""
         nodes = min(nodes, self.nodes)
-        return Allowance.pinned(nodes, depth, branches) if nodes > 1 and depth > 0 else None
+        return DraftBudget.pinned(nodes, depth, branches) if nodes > 1 and depth > 0 else None
 
     def width(self, cohorts: Cohorts) -> int:
         """How many nodes of each proposed tree to score."""
@@ -94,14 +94,14 @@ class MeasuredBudget(Budget):
     NOTICE = 1000
 
     def __init__(self, cost: PassCost, experience: Experience) -> None:
-        super().__init__(max(USUAL_NODES, cost.sizes[-1]))
+        super().__init__(max(DEFAULT_MAX_NODES, cost.sizes[-1]))
         self._cost, self._learned = cost, experience
         self._slowness: float | None = None  # log of actual over expected time: the machine's mood
         self._costs = np.ones(self.nodes)
         self._correction = Correction()
         self._drafting = self._checking = False
 
-    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> Allowance | None:
+    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> DraftBudget | None:
         learned = self._learned
         if rows not in learned.corrections:
             learned.corrections[rows] = Correction()
@@ -122,7 +122,7 @@ class MeasuredBudget(Budget):
         prices = self._costs * (learned.speedup / self._costs[0])
         least = _least_slopes(prices[:nodes]) * slack
         rate = learned.speedup * rows / self._plain_seconds()
-        return Allowance(least.tolist(), depth, branches, rate, prices.tolist())
+        return DraftBudget(least.tolist(), depth, branches, rate, prices.tolist())
 
     def width(self, cohorts: Cohorts) -> int:
         most = max(len(tree) for trees in cohorts for tree in trees)

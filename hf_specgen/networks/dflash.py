@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import Layer, LayerConfig, Rotary, attend
-from .shared_embeddings import Borrowed
+from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
 
@@ -54,13 +54,13 @@ class DFlash(VocabularyEnds):
         rotation = self.rotary.at(torch.arange(first, first + len(context), device=context.device), context.dtype)
         return torch.stack([layer.self_attn.keys_values(context, rotation) for layer in self.layers])
 
-    def forward(self, texts: Sequence[Blocks], borrowed: Borrowed) -> Tensor:
+    def forward(self, texts: Sequence[Blocks], shared: SharedEmbeddings) -> Tensor:
         """What the head turns into logits, for the blocks of all texts: [blocks, drafts, width]."""
         config, counts = self.config, [len(text.anchors) for text in texts]
         anchors = torch.cat([text.anchors for text in texts])
         slots = torch.arange(config.block_size, device=anchors.device)
         tokens = torch.where(slots == 0, torch.cat([text.tokens for text in texts])[:, None], config.mask_token)
-        states = self.embed(tokens, borrowed)
+        states = self.embed(tokens, shared)
         rotation = self.rotary.at(anchors[:, None] + slots, states.dtype)
         for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
             normed = layer.input_layernorm(states)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import Layer, LayerConfig, Rotary, attend
-from .shared_embeddings import Borrowed
+from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
 
@@ -44,9 +44,9 @@ class Eagle3(VocabularyEnds):
             features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
         return self.fc(features)
 
-    def read(self, features: Tensor, tokens: Tensor, first: int, borrowed: Borrowed) -> Tensor:
+    def read(self, features: Tensor, tokens: Tensor, first: int, shared: SharedEmbeddings) -> Tensor:
         """Keys and values, [2, groups, tokens, head size]. With one layer they need no attention."""
-        inputs = self._inputs(self.project(features), tokens, borrowed)
+        inputs = self._inputs(self.project(features), tokens, shared)
         rotation = self.rotary.at(torch.arange(first, first + len(inputs), device=inputs.device), inputs.dtype)
         return self.layers[0].self_attn.keys_values(inputs, rotation)
 
@@ -58,10 +58,10 @@ class Eagle3(VocabularyEnds):
         context: Tensor,
         earlier: Tensor,  # the keys and values of the nodes that ran before
         sees: Tensor,  # [nodes, earlier nodes + nodes]
-        borrowed: Borrowed,
+        shared: SharedEmbeddings,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """What the head turns into logits, the states for the children, and `earlier` with these nodes added."""
-        layer, inputs = self.layers[0], self._inputs(states, tokens, borrowed)
+        layer, inputs = self.layers[0], self._inputs(states, tokens, shared)
         rotation = self.rotary.at(positions, inputs.dtype)
         own = torch.cat([earlier, layer.self_attn.keys_values(inputs, rotation).to(earlier.dtype)], dim=2)
         attended = attend(layer.self_attn.queries(inputs, rotation)[None], context, own[:, :, None], None, sees)[0]
@@ -69,6 +69,6 @@ class Eagle3(VocabularyEnds):
         normed = self.norm(states)
         return normed, normed if self.config.norm_output else states, own
 
-    def _inputs(self, states: Tensor, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+    def _inputs(self, states: Tensor, tokens: Tensor, shared: SharedEmbeddings) -> Tensor:
         layer = self.layers[0]
-        return torch.cat([layer.input_layernorm(self.embed(tokens, borrowed)), layer.hidden_norm(states)], dim=-1)
+        return torch.cat([layer.input_layernorm(self.embed(tokens, shared)), layer.hidden_norm(states)], dim=-1)

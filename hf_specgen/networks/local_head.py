@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .shared_embeddings import Borrowed
+from .shared_embeddings import SharedEmbeddings
 from .vocabulary import look_up
 
 
@@ -37,10 +37,10 @@ class LocalHead(nn.Module):
         else:
             self.rank_to_hidden = nn.Linear(config.rank, config.width, bias=False)
 
-    def embed(self, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+    def embed(self, tokens: Tensor, shared: SharedEmbeddings) -> Tensor:
         if self.config.inputs == "own":
             return look_up(self.embed_tokens.weight, tokens)
-        rows = look_up(borrowed.embedding, tokens).to(next(self.parameters()))
+        rows = look_up(shared.embedding, tokens).to(next(self.parameters()))
         return self.embed_down_proj(rows) if self.config.inputs == "projected" else rows
 
     def forward(self, inputs: Tensor, before: Tensor | None = None) -> Tensor:
@@ -55,9 +55,9 @@ class LocalHead(nn.Module):
             states = self.rank_proj(states)
         return nn.functional.silu(states) if self.config.silu else states
 
-    def output_rows(self, borrowed: Borrowed, tokens: Tensor | None = None) -> Tensor:
+    def output_rows(self, shared: SharedEmbeddings, tokens: Tensor | None = None) -> Tensor:
         """[tokens or vocabulary, rank]."""
-        weight = self.low_rank_lm_head.weight if self.config.own_output else borrowed.head.weight
+        weight = self.low_rank_lm_head.weight if self.config.own_output else shared.head.weight
         rows = weight if tokens is None else weight[tokens.to(weight.device)]
         if self.config.own_output:
             return rows

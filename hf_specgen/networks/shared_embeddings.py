@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class SharedEmbeddings:
     """The target's own weights, shared and never changed."""
 
     embedding: Tensor
@@ -17,7 +17,7 @@ class Borrowed:
     head: nn.Linear
 
 
-def lend(model: Any) -> Borrowed:
+def share_embeddings(model: Any) -> SharedEmbeddings:
     """The weights themselves, without the modules: users' hooks must not fire for drafts."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     table, weight = _weight(embedding), _weight(head)
@@ -26,7 +26,9 @@ def lend(model: Any) -> Borrowed:
             f"This drafter needs a decoder-only model whose embedding and head are unquantised and equally wide, "
             f"which this {type(model).__name__} is not: use the default drafter."
         )
-    return Borrowed(table, float(getattr(embedding, "embed_scale", 1.0)), linear_of(weight, _weight(head, "bias")))
+    return SharedEmbeddings(
+        table, float(getattr(embedding, "embed_scale", 1.0)), linear_of(weight, _weight(head, "bias"))
+    )
 
 
 def _weight(module: Any, name: str = "weight") -> Tensor | None:

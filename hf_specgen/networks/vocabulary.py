@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .shared_embeddings import Borrowed, linear_of
+from .shared_embeddings import SharedEmbeddings, linear_of
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class VocabularyConfig:
     draft_size: int | None = None  # None if the head covers them all
     own_embedding: bool = False
     own_head: bool = False
-    scaled_embedding: bool = False  # whether a borrowed embedding is scaled as the target scales it
-    biased_head: bool = False  # whether a borrowed head keeps any bias that the target has
+    scaled_embedding: bool = False  # whether a shared embedding is scaled as the target scales it
+    biased_head: bool = False  # whether a shared head keeps any bias that the target has
 
 
 class VocabularyEnds(nn.Module):
-    """The base of a network. What a checkpoint lacks is borrowed from the target."""
+    """The base of a network. What a checkpoint lacks is shared from the target."""
 
     d2t: Tensor  # the target's id of draft token i is i + d2t[i]
 
@@ -39,18 +39,18 @@ class VocabularyEnds(nn.Module):
             return None
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def embed(self, tokens: Tensor, borrowed: Borrowed) -> Tensor:
+    def embed(self, tokens: Tensor, shared: SharedEmbeddings) -> Tensor:
         if self.vocabulary.own_embedding:
             return look_up(self.embed_tokens.weight, tokens)
-        rows, like = look_up(borrowed.embedding, tokens), next(self.parameters())
-        return (rows * borrowed.embedding_scale if self.vocabulary.scaled_embedding else rows).to(like)
+        rows, like = look_up(shared.embedding, tokens), next(self.parameters())
+        return (rows * shared.embedding_scale if self.vocabulary.scaled_embedding else rows).to(like)
 
-    def head(self, borrowed: Borrowed) -> nn.Linear:
+    def head(self, shared: SharedEmbeddings) -> nn.Linear:
         if self.vocabulary.own_head:
             return self.lm_head
         if (tokens := self.draft_tokens()) is None:
-            return borrowed.head if self.vocabulary.biased_head else linear_of(borrowed.head.weight)
-        return linear_of(borrowed.head.weight.detach()[tokens.to(borrowed.head.weight.device)])
+            return shared.head if self.vocabulary.biased_head else linear_of(shared.head.weight)
+        return linear_of(shared.head.weight.detach()[tokens.to(shared.head.weight.device)])
 
 
 def look_up(table: Tensor, tokens: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs a model: its passes, its KV cache, and the probes that show what it supports."""
 
 from .capabilities import Unsupported
-from .model_runner import Target
+from .model_runner import ModelRunner
 
-__all__ = ["Target", "Unsupported"]
+__all__ = ["ModelRunner", "Unsupported"]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.versions import INDEXES_HIDDEN_STATES
 
 
-class Taps:
+class AuxStates:
     """`indices` are into `hidden_states`. The model is asked for them, so this works wherever that option does."""
 
     def __init__(self, model: Any, indices: Sequence[int]) -> None:
@@ -29,7 +29,7 @@ class Taps:
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         asked = kwargs.get("output_hidden_states")
-        chosen = stock.chosen_hidden_states(asked)
+        chosen = generate_call.chosen_hidden_states(asked)
         own = self._indices if self.last_index is None else [*self._indices, self.last_index]
         wanted = True if asked is True or not INDEXES_HIDDEN_STATES else [*(chosen or ()), *own]
         outputs = self._inner(*args, **{**kwargs, "output_hidden_states": wanted})

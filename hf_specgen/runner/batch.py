@@ -13,11 +13,11 @@ from torch import Tensor
 from ..core.operators import Operators
 from ..core.top_k import Glance
 from ..core.tree import MAX_NODES, Tree
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import layer_count, position_limit
 from ..hf.hooks import HookWatch
 from ..hf.view import make_view
-from .aux_states import Taps
+from .aux_states import AuxStates
 
 
 @dataclass
@@ -49,19 +49,19 @@ class Scores:
         return [self.hidden_states and tuple(pick(states, nodes) for states in self.hidden_states) for nodes in steps]
 
 
-class Session(ABC):
+class Batch(ABC):
     """`prefill`, then `score` and `keep` in turns, then `close`. The prefill counts as scoring lone roots."""
 
     branches: bool  # whether it takes trees, or only chains
     rows_can_part: bool  # whether rows may keep paths of different lengths
 
-    def __init__(self, call: stock.Call, operators: Operators | None, watch: HookWatch) -> None:
+    def __init__(self, call: generate_call.Call, operators: Operators | None, watch: HookWatch) -> None:
         self.call, self.model = call, call.model
         self.context = 0  # cached tokens of the longest row
         self.depth, self.layer_passes = layer_count(call.model), 0
         self._operators, self.watch = operators, watch
         self._running: Callable[[], AbstractContextManager[None]] = operators.running if operators else nullcontext
-        self._taps: Taps | None = None
+        self._taps: AuxStates | None = None
         self._views: dict[Any, Any] = {}
         self.vocabulary_size = 0  # known after the prefill
         self._prefill_outputs: Any = None
@@ -75,7 +75,7 @@ class Session(ABC):
 
     def tap(self, indices: Sequence[int]) -> None:
         """From now on, collect these of the model's `hidden_states`."""
-        self._taps = Taps(self.model, indices)
+        self._taps = AuxStates(self.model, indices)
         self.model = self._taps.model
 
     def tap_last(self) -> None:
@@ -110,7 +110,7 @@ class Session(ABC):
     def prefill(self) -> Scores:
         self.layer_passes += self.depth
         with self._running():
-            self._prefill_outputs = stock.prefill(self.call.on(self.model))
+            self._prefill_outputs = generate_call.prefill(self.call.on(self.model))
         self.vocabulary_size = self._prefill_outputs.logits.shape[-1]
         return Scores.of(self._prefill_outputs, 1)
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import text_config
 from ..hf.placement import input_device
 
 
-class Follower:
+class CachedLM:
     def __init__(self, model: Any, prompt_mask: Tensor | None) -> None:
         self._model, self._prompt_mask = model, prompt_mask
         self._read: Tensor | None = None
@@ -25,9 +25,9 @@ class Follower:
             inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **self._inputs)
             outputs = model(**inputs, return_dict=True)
         else:
-            call = stock.neutral_call(model, {"input_ids": ids, "attention_mask": self._mask(ids)}, steps=2)
-            outputs, self._inputs = stock.prefill(call), call.model_kwargs
-        self._read, self._inputs = ids, stock.one_step_on(model, outputs, self._inputs)
+            call = generate_call.neutral_call(model, {"input_ids": ids, "attention_mask": self._mask(ids)}, steps=2)
+            outputs, self._inputs = generate_call.prefill(call), call.model_kwargs
+        self._read, self._inputs = ids, generate_call.one_step_on(model, outputs, self._inputs)
         return outputs.logits[:, -1]
 
     def _mask(self, ids: Tensor) -> Tensor:

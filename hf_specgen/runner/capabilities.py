@@ -9,7 +9,7 @@ from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, StaticCache
 
 from ..core.tree import MAX_NODES
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows, text_config
 from ..hf.versions import CACHE_NAMES, INDEXES_HIDDEN_STATES
 
@@ -72,7 +72,7 @@ def patches(model: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((name, getattr(function, "__code__", type(function))) for name, function in functions)
 
 
-def _prompt_end(call: stock.Call) -> int:
+def _prompt_end(call: generate_call.Call) -> int:
     """The first new token's column or position, whichever is greater."""
     positions, embeddings = call.model_kwargs.get("position_ids"), call.model_kwargs.get("inputs_embeds")
     return max(
@@ -83,7 +83,7 @@ def _prompt_end(call: stock.Call) -> int:
     )
 
 
-def check_call(call: stock.Call) -> None:
+def check_call(call: generate_call.Call) -> None:
     """Raises `Unsupported` unless chains, at least, can work."""
     cache = decoder_cache(call.cache)
     if not call.config.use_cache:
@@ -94,7 +94,7 @@ def check_call(call: stock.Call) -> None:
         raise Unsupported("an offloaded cache cannot be rewound while it is being moved")
     if call.model_kwargs.get("output_attentions"):
         raise Unsupported("attention weights are only collected by the plain loop")
-    if not INDEXES_HIDDEN_STATES and stock.chosen_hidden_states(call.model_kwargs.get("output_hidden_states")):
+    if not INDEXES_HIDDEN_STATES and generate_call.chosen_hidden_states(call.model_kwargs.get("output_hidden_states")):
         raise Unsupported("a list in `output_hidden_states` needs Transformers 5.23 or later")
     if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
         raise Unsupported("the inputs are not one row of tokens per sequence")
@@ -105,7 +105,7 @@ def check_call(call: stock.Call) -> None:
         raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
 
 
-def check_rewinds(call: stock.Call) -> None:
+def check_rewinds(call: generate_call.Call) -> None:
     # Older releases say that a quantised layer can be cropped, but crop only its newest part.
     is_quantised = any("Quantized" in type(layer).__name__ for layer in decoder_cache(call.cache).layers)
     if is_quantised or not call.cache.is_croppable:
@@ -119,7 +119,7 @@ def _has_dropout(model: Any) -> bool:
     )
 
 
-def allows_trees(call: stock.Call) -> bool:
+def allows_trees(call: generate_call.Call) -> bool:
     config, cache, inputs = text_config(call.model), call.cache, call.model_kwargs
     if type(cache) not in (DynamicCache, StaticCache) or inputs.get("position_ids") is None:
         return False
@@ -133,7 +133,9 @@ def allows_trees(call: stock.Call) -> bool:
         and all(kind in ("full_attention", "sliding_attention") for kind, _ in windows)
         # Where the cache does not enforce a window, only the model knows whether it applies one.
         and all(window is None or window >= longest or index in sliding for index, (_, window) in enumerate(windows))
-        and all(value is None or name in _TREE_INPUTS | stock.PREFILL_ONLY_INPUTS for name, value in inputs.items())
+        and all(
+            value is None or name in _TREE_INPUTS | generate_call.PREFILL_ONLY_INPUTS for name, value in inputs.items()
+        )
         and (switch is None or longest < switch.length)
         # A window that the model applies by itself counts columns, and a tree's columns are not positions.
         and not any(

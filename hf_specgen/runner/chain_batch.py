@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.tree import MAX_NODES, Tree
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.versions import record_past
-from .batch import Scores, Session
+from .batch import Batch, Scores
 from .capabilities import decoder_cache, length_switch
 
 
-class ChainSession(Session):
+class ChainBatch(Batch):
     branches = False
     rows_can_part = False
     _cache: Any = None
@@ -50,7 +50,7 @@ class ChainSession(Session):
         padded = [tree.tokens + tree.tokens[-1:] * (width - len(tree)) for tree in trees]
         tokens = torch.tensor(padded, device=self._ids.device)
         while len(self._steps) <= width:
-            self._steps.append(stock.one_step_on(self.model, self._outputs, self._steps[-1]))
+            self._steps.append(generate_call.one_step_on(self.model, self._outputs, self._steps[-1]))
         if start == 0:
             record_past(self._cache, recurrent_states=MAX_NODES)
         kwargs = {**self._steps[width], self.call.cache_name: self._cache}

@@ -12,7 +12,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..core.cost import PassCost
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import attention_backend
 from ..hf.hooks import HookWatch, unwatched_hooks
 from ..hf.placement import input_device, is_compiled
@@ -21,14 +21,14 @@ from ..kernels import operators_for
 from ..utils import disk_cache
 from ..utils.machine import device_name
 from . import capabilities
-from .batch import Session
+from .batch import Batch
 from .capabilities import Unsupported
-from .chain_batch import ChainSession
+from .chain_batch import ChainBatch
 from .layers import decoder_layers
-from .padded_batch import TreeSession
+from .padded_batch import PaddedBatch
 from .probe import Probe, sample_tokens
-from .split_batch import SplitSession
-from .static_batch import WIDTHS, FixedSession
+from .split_batch import SplitBatch
+from .static_batch import WIDTHS, StaticBatch
 from .timing import SIZES, measure_pass_cost
 
 Value = TypeVar("Value")
@@ -36,7 +36,7 @@ _findings: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 _finding = threading.RLock()  # one at a time, or threads would spoil each other's timings
 
 
-class Target:
+class ModelRunner:
     """Cheap to make for each call: what was found out about a model is kept for as long as it lives."""
 
     def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
@@ -64,32 +64,32 @@ class Target:
             operators = self._once("operators", lambda: operators_for(model, device, prepack))
             self._operators = operators if operators is not None and operators.usable() else None
 
-    def open(self, call: stock.Call, exit_layer: int | None = None) -> Session:
+    def open(self, call: generate_call.Call, exit_layer: int | None = None) -> Batch:
         """The most able session that is right for this call. Raises `Unsupported` if none is.
 
-        With an `exit_layer`, it is a `SplitSession` if that many layers can run ahead of the others.
+        With an `exit_layer`, it is a `SplitBatch` if that many layers can run ahead of the others.
         """
         kind = self._session_kind(call)
         if (
-            kind is TreeSession
+            kind is PaddedBatch
             and exit_layer is not None
             and self._viewable
             and not (self._has_unwatched_hooks or call.returns("hidden_states"))
             and decoder_layers(self.model) is not None
-            and self._passes_trial(SplitSession, call, exit_layer=exit_layer)
+            and self._passes_trial(SplitBatch, call, exit_layer=exit_layer)
         ):
-            return self._session(SplitSession, call, HookWatch(), exit_layer=exit_layer)
-        if kind is FixedSession and not self._compiled:
-            return self._session(kind, call, HookWatch(), compile_options=stock.compile_options(call))
+            return self._session(SplitBatch, call, HookWatch(), exit_layer=exit_layer)
+        if kind is StaticBatch and not self._compiled:
+            return self._session(kind, call, HookWatch(), compile_options=generate_call.compile_options(call))
         return self._session(kind, call, HookWatch())
 
     def can_split(self, exit_layer: int) -> bool:
-        """Whether an ordinary call would get a `SplitSession`."""
+        """Whether an ordinary call would get a `SplitBatch`."""
         if self.model.config.is_encoder_decoder or self.warm_up(timed=False):
             return False
-        return isinstance(self.open(self._own_call(sample_tokens(self.model, 2), None), exit_layer), SplitSession)
+        return isinstance(self.open(self._own_call(sample_tokens(self.model, 2), None), exit_layer), SplitBatch)
 
-    def can_tap(self, indices: Sequence[int]) -> bool:
+    def returns_hidden_states(self, indices: Sequence[int]) -> bool:
         """Whether these `hidden_states` can be had. A model that cannot speculate is never asked for them."""
         if self.warm_up(timed=False):
             return True
@@ -103,7 +103,7 @@ class Target:
 
         return self._once(("taps", *indices), trial)
 
-    def pass_cost(self, call: stock.Call) -> PassCost:
+    def pass_cost(self, call: generate_call.Call) -> PassCost:
         kind = self._session_kind(call)
 
         def measure() -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Target:
             session.prefill()
             session.keep([[0]])
             cost = measure_pass_cost(session, tokens)
-            return asdict(cost.in_steps(WIDTHS) if kind is FixedSession else cost)
+            return asdict(cost.in_steps(WIDTHS) if kind is StaticBatch else cost)
 
         def recall() -> PassCost:
             key = [kind.__name__, self._identity, self.model.config.to_json_string()]
@@ -120,15 +120,15 @@ class Target:
 
         return self._once(("cost", kind), recall)
 
-    def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Session:
+    def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Batch:
         """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
-        return _prefilled(self.open(stock.prepare_own_call(self.model, tokens, encoder_inputs)))
+        return _prefilled(self.open(generate_call.prepare_own_call(self.model, tokens, encoder_inputs)))
 
-    def open_own_batch(self, rows: list[list[int]]) -> Session | None:
+    def open_own_batch(self, rows: list[list[int]]) -> Batch | None:
         """The same for several texts, or None if they could not advance apart."""
         if self.model.config.is_encoder_decoder:
             return None
-        session = self.open(stock.prepare_own_batch(self.model, rows))
+        session = self.open(generate_call.prepare_own_batch(self.model, rows))
         return _prefilled(session) if session.rows_can_part else None
 
     def warm_up(self, timed: bool) -> str | None:
@@ -144,28 +144,28 @@ class Target:
             self.pass_cost(call)
         return None
 
-    def _session_kind(self, call: stock.Call) -> type[Session]:
+    def _session_kind(self, call: generate_call.Call) -> type[Batch]:
         capabilities.check_call(call)
         if capabilities.allows_trees(call):
-            if self._wants_fixed_shapes(call) and self._passes_trial(FixedSession, call):
-                return FixedSession
-            if self._passes_trial(TreeSession, call):
-                return TreeSession
+            if self._wants_fixed_shapes(call) and self._passes_trial(StaticBatch, call):
+                return StaticBatch
+            if self._passes_trial(PaddedBatch, call):
+                return PaddedBatch
         capabilities.check_rewinds(call)
-        if self._passes_trial(ChainSession, call):
-            return ChainSession
+        if self._passes_trial(ChainBatch, call):
+            return ChainBatch
         raise Unsupported(
             f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
         )
 
-    def _wants_fixed_shapes(self, call: stock.Call) -> bool:
-        compiles = self._compiled or (self._viewable and stock.compile_options(call) is not None)
+    def _wants_fixed_shapes(self, call: generate_call.Call) -> bool:
+        compiles = self._compiled or (self._viewable and generate_call.compile_options(call) is not None)
         return compiles and not call.returns("hidden_states")
 
-    def _passes_trial(self, kind: type[Session], call: stock.Call, **options: Any) -> bool:
+    def _passes_trial(self, kind: type[Batch], call: generate_call.Call, **options: Any) -> bool:
         def run() -> bool:
             plain = make_view(self.model, None, None) if self._viewable else self.model
-            probe = Probe(plain, _first_encoded_row(call), padded=issubclass(kind, TreeSession))
+            probe = Probe(plain, _first_encoded_row(call), padded=issubclass(kind, PaddedBatch))
             return probe.passes(lambda trial: self._session(kind, trial, **options))
 
         def recall() -> bool:
@@ -176,13 +176,13 @@ class Target:
 
         return self._once(("trial", kind, *options.values(), self._patches), recall)
 
-    def _own_call(self, tokens: list[int], like: stock.Call | None) -> stock.Call:
-        return stock.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
+    def _own_call(self, tokens: list[int], like: generate_call.Call | None) -> generate_call.Call:
+        return generate_call.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
 
     def _session(
-        self, kind: type[Session], call: stock.Call, watch: HookWatch | None = None, **options: Any
-    ) -> Session:
-        operators = None if kind is FixedSession else self._operators  # the compiler brings its own
+        self, kind: type[Batch], call: generate_call.Call, watch: HookWatch | None = None, **options: Any
+    ) -> Batch:
+        operators = None if kind is StaticBatch else self._operators  # the compiler brings its own
         model = make_view(self.model, operators, watch) if self._viewable else self.model
         session = kind(call.on(model), operators, watch or HookWatch(), **options)
         if self._has_unwatched_hooks:
@@ -204,7 +204,7 @@ class Target:
         return known[key]
 
 
-def _prefilled(session: Session) -> Session:
+def _prefilled(session: Batch) -> Batch:
     session.prefill()
     session.keep([[0]] * len(session.call.input_ids))
     return session
@@ -216,7 +216,7 @@ def _is_stock(model: Any) -> bool:
     return bool(model.name_or_path) and all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
 
 
-def _first_encoded_row(call: stock.Call) -> dict[str, Any] | None:
+def _first_encoded_row(call: generate_call.Call) -> dict[str, Any] | None:
     if not call.model.config.is_encoder_decoder:
         return None
     encoded: dict[str, Any] = {

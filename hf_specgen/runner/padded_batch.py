@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.tree import Tree
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows
 from ..hf.placement import input_device
 from ..utils.machine import send
-from .batch import Scores, Session
-from .padded_cache import Cursor, TreeLayer
+from .batch import Batch, Scores
+from .padded_cache import Cursor, PaddedLayer
 
 FILL_STEP = 64
 
@@ -30,11 +30,11 @@ class Pass(NamedTuple):
     logits: int  # how many of the last nodes need them
 
 
-class TreeSession(Session):
+class PaddedBatch(Batch):
     branches = True
     rows_can_part = True
-    layer_kind = TreeLayer
-    layers: Sequence[TreeLayer] = ()
+    layer_kind = PaddedLayer
+    layers: Sequence[PaddedLayer] = ()
 
     def _start(self, outputs: Any) -> None:
         kwargs, original = self.call.model_kwargs, self.call.cache
@@ -51,7 +51,7 @@ class TreeSession(Session):
             self.layer_kind(layer, self.cursor, window) if layer.is_initialized and layer.keys is not None else layer
             for layer, (_, window) in zip(original.layers, layer_windows, strict=False)
         ]
-        self.layers = [layer for layer in self._cache.layers if isinstance(layer, TreeLayer)]
+        self.layers = [layer for layer in self._cache.layers if isinstance(layer, PaddedLayer)]
 
         mask = self.call.attention_mask
         self._unmasked = None if mask is None else mask.bool().cpu().numpy()  # [batch, prefilled]
@@ -59,7 +59,9 @@ class TreeSession(Session):
         # A token's position is its column plus this. It has leading axes in some image-text models.
         self.position_shift = (last.expand(*last.shape[:-2], batch, 1) + 1 - self.context).to(self._device)
         self._inputs = {
-            name: value for name, value in kwargs.items() if value is not None and name not in stock.PREFILL_ONLY_INPUTS
+            name: value
+            for name, value in kwargs.items()
+            if value is not None and name not in generate_call.PREFILL_ONLY_INPUTS
         }
         self._additive = attention_backend(self.model) == "eager"
 
@@ -150,7 +152,7 @@ class TreeSession(Session):
         cursor.pending = 0
         self.context = cursor.longest
 
-    def _move(self, layers: Sequence[TreeLayer], moves: list[tuple[int, int, int]]) -> None:
+    def _move(self, layers: Sequence[PaddedLayer], moves: list[tuple[int, int, int]]) -> None:
         """Each move is a row, the column to copy, and its new place."""
         if moves:
             rows, sources, places = send(np.array(moves).T, self._device)

@@ -32,7 +32,7 @@ class Cursor:
         return 0 if window is None else max(0, self.shortest - window + 1)
 
 
-class TreeLayer(DynamicLayer):
+class PaddedLayer(DynamicLayer):
     """Stands in for one stock cache layer during a call, and fills it in again afterwards."""
 
     def __init__(self, original: Any, cursor: Cursor, window: int | None) -> None:
@@ -105,7 +105,7 @@ class TreeLayer(DynamicLayer):
         original.keys, original.values = keys, values
 
 
-class FixedLayer(TreeLayer):
+class StaticPaddedLayer(PaddedLayer):
     """Its buffers keep their shape and address. Only tensors say where to write: numbers would be compiled in."""
 
     def reserve(self, columns: int) -> None:

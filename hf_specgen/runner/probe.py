@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..core.tree import Tree
-from ..hf import generate_call as stock
+from ..hf import generate_call
 from ..hf.config import text_config
 from ..hf.placement import input_device
-from .batch import Session
-from .padded_batch import TreeSession
-from .split_batch import SplitSession
+from .batch import Batch
+from .padded_batch import PaddedBatch
+from .split_batch import SplitBatch
 
 logger = logging.getLogger(__name__)
 PROMPT, STEPS, DECOYS = 3, 5, 5
@@ -30,7 +30,7 @@ class Probe:
         tokens = sample_tokens(model, PROMPT + STEPS + DECOYS)
         self._prompt, self._text, self._decoys = tokens[:PROMPT], tokens[PROMPT:-DECOYS], tokens[-DECOYS:]
 
-    def passes(self, open_session: Callable[[stock.Call], Session]) -> bool:
+    def passes(self, open_session: Callable[[generate_call.Call], Batch]) -> bool:
         try:
             return self._matches(open_session(self._call()))
         except (MemoryError, torch.OutOfMemoryError):
@@ -39,8 +39,8 @@ class Probe:
             logger.debug("%s failed the trial", type(self._model).__name__, exc_info=True)
             return False
 
-    def _call(self) -> stock.Call:
-        return stock.prepare_own_call(self._model, self._prompt, self._encoded, STEPS + 1, self._masked)
+    def _call(self) -> generate_call.Call:
+        return generate_call.prepare_own_call(self._model, self._prompt, self._encoded, STEPS + 1, self._masked)
 
     def _plain_logits(self) -> Tensor:
         seen: list[Tensor] = []
@@ -53,13 +53,13 @@ class Probe:
 
         call = self._call()
         call.processors.append(record_and_force)
-        stock.decode_plainly(call)
+        generate_call.decode_plainly(call)
         return torch.stack(seen)
 
-    def _matches(self, session: Session) -> bool:
+    def _matches(self, session: Batch) -> bool:
         found = [session.prefill().logits[0]]
         session.keep([[0]])
-        if isinstance(session, TreeSession):
+        if isinstance(session, PaddedBatch):
             session.cursor.claimed_extra = 100_000
         for text in (self._text[:2], self._text[2:]):
             found.append(self._score(session, text, self._decoys, keep=True))
@@ -80,7 +80,7 @@ class Probe:
             or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
         )
 
-    def _score(self, session: Session, text: list[int], decoys: list[int], keep: bool) -> Tensor:
+    def _score(self, session: Batch, text: list[int], decoys: list[int], keep: bool) -> Tensor:
         """The logits along `text`, scored beside decoys or, in a chain, ahead of them."""
         if session.branches:
             tree, node = Tree.chain([text[0], *decoys[:2]]), 0
@@ -90,7 +90,7 @@ class Probe:
                 node = tree.add(node, token)
         else:
             tree = Tree.chain([*text, *decoys[:2]])
-        if isinstance(session, SplitSession):  # some nodes early and out of order, and some that are never scored
+        if isinstance(session, SplitBatch):  # some nodes early and out of order, and some that are never scored
             session.explore({0: Tree.chain([text[0], *decoys[3:]])})
             session.explore({0: Tree.chain(text[:2])})
         path = tree.follow(text[1:])
@@ -98,13 +98,13 @@ class Probe:
         session.keep([path if keep else []])
         return logits
 
-    def _obeys_exactly(self, session: Session) -> bool:
+    def _obeys_exactly(self, session: Batch) -> bool:
         """Checks that rounding cannot blur: other decoys change nothing, and other positions do."""
         text = self._text[:3]
         before = self._score(session, text, self._decoys, keep=False)
         if _relative_errors(self._score(session, text, self._decoys[::-1], keep=False), before).median() > 0.02:
             return False
-        if not isinstance(session, TreeSession):
+        if not isinstance(session, PaddedBatch):
             return True
         session.position_shift = session.position_shift + 3
         return not torch.equal(self._score(session, text, self._decoys, keep=False), before)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.tree import Tree
 from .batch import Scores
 from .layers import Edit, Halt, LayerGate
-from .padded_batch import TreeSession
+from .padded_batch import PaddedBatch
 
 
 class _Scratch:
@@ -34,7 +34,7 @@ class _Scratch:
             self.tree.depths[self.tree.add(0, self.tree.tokens[0])] = 0  # a deeper position may not exist
 
 
-class SplitSession(TreeSession):
+class SplitBatch(PaddedBatch):
     """`explore` any number of times, then `score`. No layer sees a node twice."""
 
     def __init__(self, *arguments: Any, exit_layer: int) -> None:

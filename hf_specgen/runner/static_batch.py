@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..core.tree import MAX_NODES, Tree
 from ..utils.machine import send
 from .batch import Scores
-from .padded_batch import Pass, TreeSession
-from .padded_cache import FixedLayer
+from .padded_batch import PaddedBatch, Pass
+from .padded_cache import StaticPaddedLayer
 
 WIDTHS = (1, 4, 8, 16, 32, 64, MAX_NODES)
 MOST_GRAPHS = 128  # the compiler's own limit of 8 is hardly more than the widths
@@ -19,10 +19,10 @@ COLUMN_STEP = 256
 EXPECTED_TOKENS = 1024  # room for more is made when they come, since every pass attends to all of it
 
 
-class FixedSession(TreeSession):
+class StaticBatch(PaddedBatch):
     """Attention gets the whole buffers. Fillers go before the nodes, so that the last outputs are the real ones."""
 
-    layer_kind = FixedLayer
+    layer_kind = StaticPaddedLayer
 
     def __init__(self, *arguments: Any, compile_options: dict[str, Any] | None = None) -> None:
         """With `compile_options`, it compiles the `forward` of its model, which must be a view, after the prefill."""
@@ -41,7 +41,7 @@ class FixedSession(TreeSession):
         """Fillers write to one column more, which nothing sees."""
         self._columns = (columns // COLUMN_STEP + 1) * COLUMN_STEP
         for layer in self.layers:
-            assert isinstance(layer, FixedLayer)
+            assert isinstance(layer, StaticPaddedLayer)
             layer.reserve(self._columns)
 
     def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:

@@ -4,20 +4,20 @@ from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
 
-from ..core.cost import USUAL_NODES, PassCost
+from ..core.cost import DEFAULT_MAX_NODES, PassCost
 from ..core.tree import Tree
 from ..hf.config import attention_windows, text_config
-from .batch import Session
+from .batch import Batch
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-SLOW_PASS = 0.2  # seconds: from here on, growing a tree of more than `USUAL_NODES` takes a small share of a round
+SLOW_PASS = 0.2  # seconds: from here on, growing a tree of more than `DEFAULT_MAX_NODES` takes a small share of a round
 HOPELESS = 2.5  # times a pass of one token: larger sizes are extrapolated
 LEAST_SWEEPS, MOST_SWEEPS, ENOUGH_SECONDS = 3, 9, 12.0
 CLOSE_CALLS = 6  # the smallest sizes differ least, so they are timed in every sweep
 ATTENTION_PENALTY = 3.0  # a multiplication in attention costs about this many in a linear layer
 
 
-def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
+def measure_pass_cost(session: Batch, tokens: list[int]) -> PassCost:
     """`session` is prefilled. `tokens` differ, as a mixture of experts pays for each expert in use."""
     _time(session, tokens[:2])  # compiles kernels and pages weights in
     sizes = [size for size in SIZES if size <= max(session.room, 2)]
@@ -43,7 +43,7 @@ def measure_pass_cost(session: Session, tokens: list[int]) -> PassCost:
 
 
 def _is_far_enough(sweep: dict[int, float], size: int) -> bool:
-    return sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2) or (size >= USUAL_NODES and sweep[1] < SLOW_PASS)
+    return sweep[size] > HOPELESS * max(sweep[1], sweep[2] / 2) or (size >= DEFAULT_MAX_NODES and sweep[1] < SLOW_PASS)
 
 
 def _rising(values: list[float]) -> list[float]:
@@ -65,7 +65,7 @@ def _attention_shares(model: Any) -> tuple[float, float]:
     return multiplied * (shared / heads if isinstance(shared, int) and isinstance(heads, int) else 1), multiplied
 
 
-def _time(session: Session, tokens: list[int]) -> float:
+def _time(session: Batch, tokens: list[int]) -> float:
     start = perf_counter()
     _ = session.score([Tree.chain(tokens)]).glances
     seconds = perf_counter() - start

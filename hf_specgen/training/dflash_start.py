@@ -4,23 +4,23 @@ import torch
 from torch import Tensor, nn
 
 from ..networks.dflash import DFlash
-from ..networks.shared_embeddings import Borrowed
+from ..networks.shared_embeddings import SharedEmbeddings
 
 _MASK, _ANCHOR, _CONTEXT = range(3)
 
 
 @torch.no_grad()
-def initialise(network: DFlash, borrowed: Borrowed, features: Tensor, tokens: Tensor) -> None:
+def initialise(network: DFlash, shared: SharedEmbeddings, features: Tensor, tokens: Tensor) -> None:
     """`features` and `tokens` are samples of the training text."""
     for module in network.modules():
         if isinstance(module, nn.Linear):
             module.weight.normal_(0, 0.5 * module.in_features**-0.5)
-    head_size = borrowed.head.weight[tokens].float().std(dim=0).square().mean().sqrt()
+    head_size = shared.head.weight[tokens].float().std(dim=0).square().mean().sqrt()
     network.norm.weight.fill_(min(1.0, 2 / head_size.item() / network.fc.out_features**0.5))
 
     first = network.layers[0]
     mask = tokens.new_full((len(tokens),), network.config.mask_token)
-    kinds = [first.input_layernorm(network.embed(one, borrowed)) for one in (mask, tokens)]
+    kinds = [first.input_layernorm(network.embed(one, shared)) for one in (mask, tokens)]
     detectors = _detectors([*kinds, network.hidden_norm(network.fc(features))])
     queries, keys = _patterns(network)
     for projection, added in ((first.self_attn.q_proj, queries), (first.self_attn.k_proj, keys)):

@@ -10,7 +10,7 @@ from ..checkpoints.networks import in_16_bits, with_network
 from ..hf.config import layer_count, position_limit
 from ..networks.dflash import DFlash, DFlashConfig
 from ..networks.layers import LayerConfig
-from ..networks.shared_embeddings import lend
+from ..networks.shared_embeddings import share_embeddings
 from ..networks.vocabulary import VocabularyConfig
 from ..runner.exits import Exits
 from .block_texts import BlockTexts, tokens_per_pass
@@ -33,7 +33,7 @@ class DistilDFlash(Recipe):
 
     def __init__(self, job: Job, corpus: Corpus, layers: int, block_size: int, draft_vocabulary: int) -> None:
         super().__init__(job, corpus)
-        self._exits, self._borrowed, device = Exits(job.model), lend(job.model), job.model.device
+        self._exits, self._shared, device = Exits(job.model), share_embeddings(job.model), job.model.device
         taps = spread_taps(layer_count(job.model))
         self._held_out = BlockTexts(job, "held-out", corpus.held_out, taps, self._exits)
         self._seen = seen = BlockTexts(job, "training", corpus.training, taps, self._exits)
@@ -43,16 +43,16 @@ class DistilDFlash(Recipe):
             raise ValueError("The texts are too short to hold a block: give texts of at least three tokens.")
         self.steps = max(EPOCHS * int(self._anchors.sum()) // (TEXTS * ANCHORS), 16)
 
-        size = len(self._borrowed.head.weight)
+        size = len(self._shared.head.weight)
         counts = seen.likely.flatten().bincount(minlength=size) + 4 * seen.tokens.bincount(minlength=size)
         self._softmax = SampledSoftmax(counts, draft_vocabulary)
         drafted = self._softmax.covered.nonzero()[:, 0]
         config = DFlashConfig(
-            _layer_like(job.model, self._borrowed.embedding.shape[1]),
+            _layer_like(job.model, self._shared.embedding.shape[1]),
             VocabularyConfig(size, len(drafted) if len(drafted) < size else None),
             taps,
             block_size,
-            mask_token=_plain_unused_token(counts, self._borrowed.embedding),
+            mask_token=_plain_unused_token(counts, self._shared.embedding),
             windows=[None] * layers,
         )
         with job.seeded(2):
@@ -63,7 +63,7 @@ class DistilDFlash(Recipe):
             features = seen.features[sample].to(device).float()
             # Channels differ in size by thousands of times. This evens them out, and is folded into `fc` on saving.
             self._scale = features.abs().quantile(0.75, dim=0) + 1e-3
-            initialise(self.network, self._borrowed, features / self._scale, seen.tokens[sample].to(device))
+            initialise(self.network, self._shared, features / self._scale, seen.tokens[sample].to(device))
 
     def forward(self) -> Tensor:
         seen, config, device = self._seen, self.network.config, self.job.model.device
@@ -78,8 +78,8 @@ class DistilDFlash(Recipe):
         with torch.no_grad():
             teacher = self._exits.logits(seen.last[rows].to(device), tokens) / TEMPERATURE
             wanted = (teacher + offsets).softmax(dim=-1)[of_draft.flatten()]
-        states = self.network(texts, self._borrowed).flatten(0, 1)
-        logits = torch.addmm(offsets, states, self._borrowed.head.weight[tokens].float().T)
+        states = self.network(texts, self._shared).flatten(0, 1)
+        logits = torch.addmm(offsets, states, self._shared.head.weight[tokens].float().T)
         # Later drafts count only when all earlier ones are right.
         weights = (within_text * torch.exp(-torch.arange(config.drafts) * 3 / config.block_size)).flatten().to(device)
         losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
@@ -88,10 +88,10 @@ class DistilDFlash(Recipe):
     @torch.no_grad()
     def evaluate(self, is_trained: bool) -> Figures:
         held, network = self._held_out, self.network
-        head, tokens = network.head(self._borrowed), network.draft_tokens()
+        head, tokens = network.head(self._shared), network.draft_tokens()
         hits, agreements = [torch.zeros(0, network.config.drafts)], [torch.zeros(0)]
         for index, anchors in held.answers():
-            states = network([held.blocks(network, index, anchors, self._scale)], self._borrowed)
+            states = network([held.blocks(network, index, anchors, self._scale)], self._shared)
             best = head(states.to(head.weight)).argmax(dim=-1)
             drafts = (best if tokens is None else tokens[best]).cpu()
             rows, within_text = held.places(index, anchors, network.config.drafts)

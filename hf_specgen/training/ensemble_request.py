@@ -9,7 +9,7 @@ from typing import Any
 from ..api.loading import load_drafter
 from ..api.tasks import read_problems, resolve_reward
 from ..hf.config import layer_count
-from ..runner import Target
+from ..runner import ModelRunner
 from ..utils.data import Example
 from .corpus import Corpus, Text, gather_texts
 from .fit_ensemble_head import FitEnsembleHead, Goal
@@ -46,8 +46,8 @@ def ensemble_recipe(model: Any, source: Any, goal: Goal) -> Callable[[Job, Seque
             f"A head cannot be trained for this drafter, since {drafter.lacks_distribution}: "
             "use a smaller model or a DFlash drafter."
         )
-    widths = (drafter.state_width, getattr(model.get_output_embeddings(), "in_features", None))
-    if None in widths or not Target(model).can_tap([layer_count(model)]):
+    widths = (drafter.hidden_size, getattr(model.get_output_embeddings(), "in_features", None))
+    if None in widths or not ModelRunner(model).returns_hidden_states([layer_count(model)]):
         raise ValueError("A head cannot read the last states of these models: use a fixed `weight` instead.")
 
     def make(job: Job, examples: Sequence[Example] | None) -> Recipe:

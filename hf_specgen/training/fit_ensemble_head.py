@@ -49,7 +49,7 @@ class FitEnsembleHead(Recipe):
         super().__init__(job, corpus)
         self._drafter, self._goal, self._answers = drafter, goal, answers
         self._tokenizer = copy.deepcopy(job.tokenizer)  # padding may change it
-        widths = (drafter.state_width, job.model.get_output_embeddings().in_features)
+        widths = (drafter.hidden_size, job.model.get_output_embeddings().in_features)
         self._config, width = EnsembleHeadConfig(*widths, reads_signs=True), sum(widths) + SIGNS
         self.direction = nn.Parameter(torch.zeros(width, device=job.model.device))
         self.offset = nn.Parameter(torch.zeros((), device=job.model.device))  # so the weight starts at a half

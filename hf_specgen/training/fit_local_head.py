@@ -10,7 +10,7 @@ from ..checkpoints import Contents, TargetIdentity, save_drafter
 from ..checkpoints.networks import COUNTS, in_16_bits, with_network
 from ..networks.dflash import DFlash
 from ..networks.local_head import LocalHead, LocalHeadConfig
-from ..networks.shared_embeddings import lend
+from ..networks.shared_embeddings import share_embeddings
 from ..runner.exits import Exits
 from .block_texts import BlockTexts
 from .corpus import Corpus, Text
@@ -33,8 +33,8 @@ class FitLocalHead(Recipe):
 
     def __init__(self, job: Job, corpus: Corpus, head: str, dflash: DFlash | None) -> None:
         super().__init__(job, corpus)
-        self._borrowed, self._dflash = lend(job.model), dflash
-        size, width = self._borrowed.head.weight.shape
+        self._shared, self._dflash = share_embeddings(job.model), dflash
+        size, width = self._shared.head.weight.shape
         self._lengths = LENGTHS if head == "gru" else (1,)
         self._windows, self._held_out = self._cut(corpus.training), self._cut(corpus.held_out)
         if not len(self._windows):
@@ -56,7 +56,7 @@ class FitLocalHead(Recipe):
             self.head = LocalHead(config).to(job.model.device)
         torch.nn.init.zeros_(self.head.rank_to_hidden.weight)
         # Embeddings are small, and learning is quickest on inputs of unit size. It is folded in on saving.
-        self._gain = 1 / self._borrowed.embedding[self._windows[:4096, 0].to(job.model.device)].float().std().item()
+        self._gain = 1 / self._shared.embedding[self._windows[:4096, 0].to(job.model.device)].float().std().item()
 
     def _cut(self, texts: list[Text]) -> Tensor:
         """A window from every token that follows the shared opening, filled up with -1."""
@@ -68,7 +68,7 @@ class FitLocalHead(Recipe):
         return torch.cat(rows)
 
     def _features(self, windows: Tensor, noise: float = 0.0) -> Tensor:
-        inputs = self.head.embed(windows[:, :-1], self._borrowed) * self._gain
+        inputs = self.head.embed(windows[:, :-1], self._shared) * self._gain
         return self.head.features(dropout(self.head(dropout(inputs, noise)), noise))
 
     def forward(self) -> Tensor:
@@ -76,7 +76,7 @@ class FitLocalHead(Recipe):
         windows = self._windows[torch.randint(self.tokens, (BATCH // length,)), : 1 + length]
         labels = windows[:, 1:].contiguous()
         tokens, offsets = self._softmax.draw(labels[labels >= 0])
-        logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._borrowed, tokens).T + offsets.to(device)
+        logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._shared, tokens).T + offsets.to(device)
         losses = cross_entropy(
             logits.flatten(0, 1), torch.searchsorted(tokens, labels).flatten().to(device), reduction="none"
         )
@@ -85,7 +85,7 @@ class FitLocalHead(Recipe):
 
     @torch.no_grad()
     def evaluate(self, is_trained: bool) -> Figures:
-        rows, hits = self.head.output_rows(self._borrowed), [torch.zeros(0)]
+        rows, hits = self.head.output_rows(self._shared), [torch.zeros(0)]
         for windows in self._held_out[::4, :5].split(64):
             guesses = (self._features(windows) @ rows.T).argmax(dim=-1).cpu()
             hits.append((guesses == windows[:, 1:])[windows[:, 1:] >= 0])

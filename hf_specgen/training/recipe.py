@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..checkpoints import Contents, save_drafter
 from ..drafters.base import Settings
 from ..drafters.retrieval import RetrievalDrafter
-from ..drafters.retrieval.memory import TRUST
+from ..drafters.retrieval.memory import MIXTURE_WEIGHTS
 from .corpus import Corpus, Text
 from .job import Job
 from .precision import quick_products
@@ -79,7 +79,7 @@ def save_rehearsed(
     _rehearse(job, recipe.corpus, [untrained, drafter])
     figure = {"before": untrained.stats.tokens_per_pass, "after": drafter.stats.tokens_per_pass}
     training["held_out"][f"tokens per pass at budget {REHEARSAL_BUDGET}"] = figure
-    tensors = contents.tensors | {TRUST: drafter.memory.tensors()[TRUST]}
+    tensors = contents.tensors | {MIXTURE_WEIGHTS: drafter.memory.tensors()[MIXTURE_WEIGHTS]}
     save_drafter(replace(contents, tensors=tensors, training=training), drafter.made_for, job.output, overwrite)
 
 

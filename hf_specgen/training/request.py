@@ -15,8 +15,8 @@ from ..api.loading import load_drafter
 from ..drafters.dflash import DFlashDrafter
 from ..drafters.echo import LAYERSKIP_MARK, choose_exit_layer
 from ..hf.config import layer_count
-from ..networks.shared_embeddings import lend
-from ..runner import Target
+from ..networks.shared_embeddings import share_embeddings
+from ..runner import ModelRunner
 from .corpus import Corpus
 from .distil_dflash import DistilDFlash, spread_taps
 from .distil_exit import DistilExit
@@ -100,12 +100,12 @@ class TrainingRequest:
             return WarmTables
         if self.method == "echo":
             return self._echo(model, saved_dtype, name)
-        lend(model)
+        share_embeddings(model)
         if self.method == "dels":
             dflash = _network(model, self.dflash) if self.dflash else None
             return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
-        target = Target(model)
-        if target.warm_up(timed=False) or not target.can_tap(spread_taps(layer_count(model))):
+        target = ModelRunner(model)
+        if target.warm_up(timed=False) or not target.returns_hidden_states(spread_taps(layer_count(model))):
             raise ValueError(f"This {type(model).__name__} cannot verify DFlash's drafts: train retrieval instead.")
         sizes: dict[str, Any] = {key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()}
         return partial(DistilDFlash, **sizes)
@@ -116,7 +116,7 @@ class TrainingRequest:
             exit_layer = max(1, layer_count(model) * 3 // 4)  # a frozen model has decided little before that
         if exit_layer >= layer_count(model):
             raise ValueError(f"`exit_layer` must leave some of the model's {layer_count(model)} layers to run late.")
-        if not Target(model).can_split(exit_layer):
+        if not ModelRunner(model).can_split(exit_layer):
             raise ValueError(f"The layers of this {type(model).__name__} cannot run apart: train retrieval instead.")
         if not self.layerskip:
             return partial(DistilExit, exit_layer=exit_layer)

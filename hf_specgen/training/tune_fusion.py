@@ -9,7 +9,7 @@ from torch import Tensor
 from ..drafters.dels.fusion import DEFAULT_WEIGHT
 from ..networks.dflash import DFlash
 from ..networks.local_head import LocalHead, log_prior
-from ..networks.shared_embeddings import lend
+from ..networks.shared_embeddings import share_embeddings
 from .block_texts import BlockTexts, tokens_per_pass
 
 WEIGHTS = [round(0.1 * step, 1) for step in range(13)]
@@ -49,15 +49,15 @@ def _shortlists(
     held: BlockTexts, index: int, anchors: Tensor, network: DFlash, head: LocalHead, counts: Tensor, model: Any
 ) -> list[Tensor]:
     """For [blocks, drafts, tokens that could win]: the three terms of the fusion, and whether the text has it."""
-    borrowed, tokens = lend(model), network.draft_tokens()
-    output = network.head(borrowed)
-    long = output(network([held.blocks(network, index, anchors)], borrowed).to(output.weight)).float()
+    shared, tokens = share_embeddings(model), network.draft_tokens()
+    output = network.head(shared)
+    long = output(network([held.blocks(network, index, anchors)], shared).to(output.weight)).float()
     rows, within_text = held.places(index, anchors, network.config.drafts)
     text = held.tokens[rows + 1].where(within_text, -1).to(long.device)
     # Only a draft that follows right ones counts, so the head may read the text itself.
     short, prior = torch.zeros_like(long), torch.zeros_like(long)
     if text.shape[1] > 1:
-        short[:, 1:] = head.features(head(head.embed(text[:, :-1], borrowed))) @ head.output_rows(borrowed, tokens).T
+        short[:, 1:] = head.features(head(head.embed(text[:, :-1], shared))) @ head.output_rows(shared, tokens).T
         prior[:, 1:] = log_prior(counts).to(long.device)[slice(None) if tokens is None else tokens]
     count = min(SHORTLIST, long.shape[-1])
     listed = torch.cat([(long + share * (short - prior / 2)).topk(count).indices for share in (0, 1)], dim=-1)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..checkpoints import Contents
-from ..core.top_k import TOP, Prediction, top_predictions
+from ..core.top_k import TOP, TopK, top_k_of
 from ..drafters.base import Settings
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.retrieval.memory import RetrievalMemory
-from ..drafters.retrieval.tables import Context, as_prediction, blend
+from ..drafters.retrieval.tables import NGram, as_top_k, blend
 from ..drafters.retrieval.warmed import WarmedTable
 from .corpus import Corpus, Text
 from .job import Job
@@ -44,7 +44,7 @@ class WarmTables(Recipe):
 
 def sightings_in(text: Text, logits: Tensor) -> Shard:
     """`logits` are for the last positions of the text that have a next token."""
-    tokens, probabilities = zip(*top_predictions(logits, TOP), strict=True)
+    tokens, probabilities = zip(*top_k_of(logits, TOP), strict=True)
     return {
         "contexts": torch.tensor([-1] * (LONGEST - 1) + text.tokens[:-1]).unfold(0, LONGEST, 1)[-len(logits) :],
         "tokens": torch.tensor(tokens),
@@ -58,17 +58,17 @@ def warmed_memory(seen: Shard, model: Any) -> dict[str, Tensor]:
     return memory.tensors()
 
 
-def average_predictions(seen: Shard, embeddings: Tensor) -> dict[Context, Prediction]:
+def average_predictions(seen: Shard, embeddings: Tensor) -> dict[NGram, TopK]:
     """Each entry leans on a vaguer one: a lone token's on similar tokens', and the others on a shorter context's."""
     rows = zip(*(seen[name].tolist() for name in ("contexts", "tokens", "probabilities")), strict=True)
-    sightings: dict[Context, list[Prediction]] = {}
+    sightings: dict[NGram, list[TopK]] = {}
     for context, tokens, probabilities in rows:
         for length in range(1, LONGEST + 1):
             if context[-length] >= 0:
                 sightings.setdefault(tuple(context[-length:]), []).append((tokens, probabilities))
 
     lone = {context[0]: found for context, found in sightings.items() if len(context) == 1}
-    entries: dict[Context, Prediction] = {
+    entries: dict[NGram, TopK] = {
         (token,): _average(lone.get(token, []), similar) for token, similar in enumerate(_of_similar(lone, embeddings))
     }
     for context in sorted(sightings, key=lambda context: (-len(sightings[context]), len(context))):
@@ -83,13 +83,13 @@ def average_predictions(seen: Shard, embeddings: Tensor) -> dict[Context, Predic
     return entries
 
 
-def _average(found: list[Prediction], vaguer: Prediction | None = None) -> Prediction:
+def _average(found: list[TopK], vaguer: TopK | None = None) -> TopK:
     parts = [(1.0, row) for row in found] + ([] if vaguer is None else [(SMOOTHING, vaguer)])
     total = sum(weight for weight, _ in parts)
-    return as_prediction(blend([(weight / total, row) for weight, row in parts], TOP))
+    return as_top_k(blend([(weight / total, row) for weight, row in parts], TOP))
 
 
-def _of_similar(lone: dict[int, list[Prediction]], embeddings: Tensor) -> Iterator[Prediction]:
+def _of_similar(lone: dict[int, list[TopK]], embeddings: Tensor) -> Iterator[TopK]:
     """For every token, what followed the seen tokens nearest to it. Most of a vocabulary is never seen."""
     averages, device = [_average(found) for found in lone.values()], embeddings.device
     sureness = torch.tensor([min(len(found), 4) for found in lone.values()], device=device).log() / 2
@@ -101,4 +101,4 @@ def _of_similar(lone: dict[int, list[Prediction]], embeddings: Tensor) -> Iterat
         for weights, places in zip(
             (8 * likeness + sureness[nearest]).softmax(dim=-1).tolist(), nearest.tolist(), strict=True
         ):
-            yield as_prediction(blend(zip(weights, (averages[place] for place in places), strict=True), TOP))
+            yield as_top_k(blend(zip(weights, (averages[place] for place in places), strict=True), TOP))

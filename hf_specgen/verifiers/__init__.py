@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from .base import Scored, Verdict, Verifier
+from .base import AcceptedPath, Scored, Verifier
 from .bound import optimal_acceptance
 from .diversed.verifier import EnsembleVerifier
 from .match import MatchVerifier
 from .rejection import RejectionVerifier, TraversalVerifier
 
-__all__ = ["NAMES", "EnsembleVerifier", "Scored", "Verdict", "Verifier", "optimal_acceptance", "resolve_verifier"]
+__all__ = ["NAMES", "AcceptedPath", "EnsembleVerifier", "Scored", "Verifier", "optimal_acceptance", "resolve_verifier"]
 
 _BY_NAME: dict[str, Callable[[str], Verifier]] = {
     "match": lambda _: MatchVerifier(),

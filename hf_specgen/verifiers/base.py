@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..core.draft_sampling import Drawing
+from ..core.draft_sampling import DraftSampling
 from ..core.stats import Totals
 from ..core.tree import Tree
-from ..engine.sampler import Cohort
+from ..engine.sampler import Sampler
 from ..hf.generate_call import Call
 
 
-class Verdict(NamedTuple):
+class AcceptedPath(NamedTuple):
     path: list[int]  # accepted nodes, root first
     tokens: list[int]  # the token emitted after each of them
 
@@ -32,7 +32,7 @@ class Scored(NamedTuple):
 
 class Verifier(ABC):
     lossless = True
-    drawing: Drawing | None = None  # how it needs drafts to be made; None if any will do
+    drawing: DraftSampling | None = None  # how it needs drafts to be made; None if any will do
 
     def check(self, model: Any, draft_width: int | None) -> None:  # noqa: B027
         """Refuse a model, or a drafter with hidden states of this width, that it cannot serve."""
@@ -42,12 +42,12 @@ class Verifier(ABC):
         return self
 
     @abstractmethod
-    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
         """The token that follows these nodes, one in each row."""
 
-    def verify(self, scored: Scored, cohort: Cohort) -> list[Verdict]:
+    def verify(self, scored: Scored, cohort: Sampler) -> list[AcceptedPath]:
         """Emit at least one step through `cohort`, and walk on for as long as every tree holds its token."""
-        verdicts = [Verdict([], []) for _ in scored.trees]
+        verdicts = [AcceptedPath([], []) for _ in scored.trees]
         nodes = [0] * len(verdicts)
         while True:
             tokens = cohort.emit(self.choose(scored, nodes, cohort))

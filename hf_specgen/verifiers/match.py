@@ -1,6 +1,6 @@
 """The match rule."""
 
-from ..engine.sampler import Cohort
+from ..engine.sampler import Sampler
 from .base import Scored, Verifier
 
 
@@ -11,7 +11,7 @@ class MatchVerifier(Verifier):
     plain sampling, so a seed gives the same text.
     """
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
         if cohort.takes_best and scored.best is not None:
             tokens = [best[node] for best, node in zip(scored.best, nodes, strict=True)]
             if min(tokens) >= 0:

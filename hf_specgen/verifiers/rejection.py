@@ -6,13 +6,13 @@ from functools import cache
 
 from torch import Tensor
 
-from ..core import draft_sampling as drawing
-from ..core.draft_sampling import Drawing, Scheme, trials
+from ..core import draft_sampling
+from ..core.draft_sampling import DraftSampling, Scheme, trials
 from ..core.stats import Totals
 from ..core.tree import Tree
-from ..engine.sampler import Cohort, warpers_among
+from ..engine.sampler import Sampler, warpers_among
 from ..hf.generate_call import Call
-from .base import Scored, Verdict, Verifier
+from .base import AcceptedPath, Scored, Verifier
 from .match import MatchVerifier
 
 Watcher = Callable[[Tree, int, Tensor, int], None]  # gets a tree, a node, the target's probabilities and the token
@@ -32,10 +32,10 @@ class RejectionVerifier(Verifier):
         if not call.config.do_sample:
             return MatchVerifier()
         own = copy.copy(self)
-        own.drawing = Drawing(self.name, self.scheme, warpers_among(call.processors), self._branches)
+        own.drawing = DraftSampling(self.name, self.scheme, warpers_among(call.processors), self._branches)
         return own
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
         tokens, target_probs = [], cohort.process(scored.logits_at(nodes)).softmax(dim=-1)
         for tree, node, probs in zip(scored.trees, nodes, target_probs, strict=True):
             tokens.append(reject_in_turn(tree, node, probs))
@@ -51,9 +51,9 @@ class TraversalVerifier(RejectionVerifier):
     notice, or rows advance in step, it goes token by token instead.
     """
 
-    def verify(self, scored: Scored, cohort: Cohort) -> list[Verdict]:
+    def verify(self, scored: Scored, cohort: Sampler) -> list[AcceptedPath]:
         tree, logits = scored.trees[0], scored.logits[0]
-        if not (tree.draws and cohort.can_look_ahead):
+        if not (tree.distributions and cohort.can_look_ahead):
             return super().verify(scored, cohort)
 
         @cache
@@ -64,7 +64,7 @@ class TraversalVerifier(RejectionVerifier):
         tokens = [*tree.path_to(path[-1]), last]
         if self.watcher is not None:
             self.watcher(tree, 0, probs_at(0), tokens[0])
-        verdict = Verdict([], [])
+        verdict = AcceptedPath([], [])
         for node, token in zip(path, tokens, strict=True):
             if cohort.scores is not None or cohort.logits is not None:
                 cohort.process(logits[node, None])
@@ -80,10 +80,10 @@ def reject_in_turn(tree: Tree, node: int, target_probs: Tensor) -> int:
     residual = target_probs
     for child, draft_probs in trials(tree, node):
         token, draft_probs = tree.tokens[child], draft_probs.to(residual)
-        if drawing.flip((residual[token] / draft_probs[token]).item()):
+        if draft_sampling.flip((residual[token] / draft_probs[token]).item()):
             return token
         residual, _ = _left_over(residual, draft_probs)
-    return drawing.pick(residual)
+    return draft_sampling.pick(residual)
 
 
 def traverse(tree: Tree, probs_at: Callable[[int], Tensor]) -> tuple[list[int], int]:
@@ -100,7 +100,7 @@ def traverse(tree: Tree, probs_at: Callable[[int], Tensor]) -> tuple[list[int], 
             residual, mass = _left_over(residual, draft_probs, weight)
             if weight < 1 and (weight := mass / (mass + (1 - weight))) <= 0:
                 return None
-        return ([node], drawing.pick(residual)) if drawing.flip(weight) else None
+        return ([node], draft_sampling.pick(residual)) if draft_sampling.flip(weight) else None
 
     found = visit(0, 1.0)
     assert found is not None  # the root keeps its weight of 1

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_specgen import load_drafter
-from hf_specgen.core.tree import Allowance
-from hf_specgen.drafters.base import Outcome, Request
+from hf_specgen.core.tree import DraftBudget
+from hf_specgen.drafters.base import DraftRequest, VerifyResult
 
 from ..support.oracle import blurred
 from ..support.releases import speculating
@@ -31,10 +31,10 @@ def test_a_perfect_draft_model_has_every_chain_accepted(model_type):
 def test_after_rejections_and_rests_it_drafts_what_a_fresh_state_would(model_type):
     draft = tiny_model(model_type, seed=1)
     drafter = load_drafter(tiny_model(model_type), draft, budget=8, remember=False)
-    state = drafter.begin(Request(PROMPT["input_ids"][0].tolist()))
+    state = drafter.begin(DraftRequest(PROMPT["input_ids"][0].tolist()))
     for news in ([5], [6, 7], list(range(10, 40)), [8]):
         state.catch_up()
-        tree = state.propose(Allowance.pinned(8))
+        tree = state.propose(DraftBudget.pinned(8))
         for node in range(1, len(tree)):
             path, at = [], tree.parents[node]
             while at:
@@ -42,7 +42,7 @@ def test_after_rejections_and_rests_it_drafts_what_a_fresh_state_would(model_typ
             logits = draft(torch.tensor([state.tokens + path])).logits[0, -1]
             assert tree.tokens[node] in logits.topk(8).indices
         assert tree.tokens[1] == draft(torch.tensor([state.tokens])).logits[0, -1].argmax()
-        state.observe(Outcome(tree, [0, 1], [tree.tokens[1], *news], None))
+        state.observe(VerifyResult(tree, [0, 1], [tree.tokens[1], *news], None))
 
 
 def test_a_tree_beats_a_chain_for_an_unsure_draft_model(llama):

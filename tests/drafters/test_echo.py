@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
 from hf_specgen.core.tree import Tree
-from hf_specgen.drafters.echo.policy import Pace
-from hf_specgen.runner import Target
+from hf_specgen.drafters.echo.policy import InnerLoopPolicy
+from hf_specgen.runner import ModelRunner
 
 from ..support.tiny import random_prompts, tiny_model
 
@@ -51,7 +51,7 @@ def test_early_and_late_logits_equal_those_of_plain_passes(model_type):
     model, text = tiny_model(model_type), [5, 6, 7, 8, 9, 10]
     with torch.no_grad():
         whole = model(torch.tensor([text]), output_hidden_states=True)
-        target = Target(model, kernels=False)
+        target = ModelRunner(model, kernels=False)
         session = target.open(target._own_call(text[:3], None), exit_layer=2)
         session.prefill()
         session.keep([[0]])
@@ -108,7 +108,7 @@ def test_reranking_gains_from_good_early_layers_and_survives_bad_ones(llama):
 
 def test_the_pace_takes_steps_that_pay_and_tries_again_after_stopping():
     chances, prices = [1.0, 0.6, 0.3, 0.01], [2.0, 2.1, 2.2, 2.6]
-    pace = Pace(share=0.3)
+    pace = InnerLoopPolicy(share=0.3)
     assert pace.best_width(chances, prices) == 3
     for _ in range(8):
         pace.learn(explored=1.9, gained=0.0, share=0.3)
@@ -120,12 +120,12 @@ def test_the_pace_takes_steps_that_pay_and_tries_again_after_stopping():
 
 def test_by_default_an_inner_loop_that_gains_nothing_is_skipped(llama):
     drafter = load_drafter(llama, "echo", exit_layer=1)
-    drafter._pace = Pace(share=0.3, lift=0.0)
+    drafter._pace = InnerLoopPolicy(share=0.3, lift=0.0)
     stats = speculation(llama, drafter)
     assert stats.layer_passes == 4 * stats.passes
     assert drafter.agreement.compared == 0
     drafter.reset()
-    drafter._pace = Pace(share=0.01, lift=100.0)
+    drafter._pace = InnerLoopPolicy(share=0.01, lift=100.0)
     speculation(llama, drafter)
     assert drafter.agreement.compared > 0
 

@@ -10,7 +10,7 @@ import transformers
 from hf_specgen import load_drafter
 from hf_specgen.drafters.network import drafter as shared
 from hf_specgen.networks.dflash import Blocks
-from hf_specgen.networks.shared_embeddings import lend
+from hf_specgen.networks.shared_embeddings import share_embeddings
 
 from ..checkpoints.published.reference import offers
 from ..support.networks import network_drafter, random_dflash
@@ -41,14 +41,14 @@ def test_the_tree_holds_the_heaviest_prefixes(llama):
 
 
 def test_blocks_side_by_side_equal_one_pass_each_and_see_nothing_from_their_anchor_on(llama):
-    network, borrowed = random_dflash(windows=[3, None]), lend(llama)
+    network, shared = random_dflash(windows=[3, None]), share_embeddings(llama)
     features, tokens = torch.randn(10, 128, generator=torch.Generator().manual_seed(0)), torch.arange(10, 20)
 
     def blocks(length, anchors):
         return Blocks(network.read(features[:length], 0), 0, torch.tensor(anchors), tokens[anchors])
 
-    alone = torch.cat([network([blocks(anchor, [anchor])], borrowed) for anchor in (7, 1, 4, 9)])
-    torch.testing.assert_close(network([blocks(10, [7, 1, 4]), blocks(9, [9])], borrowed), alone, atol=1e-4, rtol=1e-4)
+    alone = torch.cat([network([blocks(anchor, [anchor])], shared) for anchor in (7, 1, 4, 9)])
+    torch.testing.assert_close(network([blocks(10, [7, 1, 4]), blocks(9, [9])], shared), alone, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("method", METHODS)

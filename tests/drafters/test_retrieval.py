@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
-from hf_specgen.core.top_k import top_predictions
-from hf_specgen.core.tree import Allowance, Tree
-from hf_specgen.drafters.base import Outcome, Request
-from hf_specgen.drafters.retrieval.weights import Trust
+from hf_specgen.core.top_k import top_k_of
+from hf_specgen.core.tree import DraftBudget, Tree
+from hf_specgen.drafters.base import DraftRequest, VerifyResult
+from hf_specgen.drafters.retrieval.weights import MixtureWeights
 
 from ..support.tiny import random_prompts
 
@@ -24,24 +24,24 @@ def passes(model, drafter):
 
 
 def test_the_longest_suffix_of_the_prompt_is_continued(llama):
-    state = load_drafter(llama, budget=8).begin(Request([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3]))
-    assert state.propose(Allowance.pinned(4, branches=False)).tokens == [3, 4, 5, 6]
+    state = load_drafter(llama, budget=8).begin(DraftRequest([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3]))
+    assert state.propose(DraftBudget.pinned(4, branches=False)).tokens == [3, 4, 5, 6]
 
 
 def test_predictions_after_rejected_nodes_are_recycled_in_later_requests(llama):
     drafter = load_drafter(llama, budget=8)
-    drafter.begin(Request([1])).observe(Outcome(Tree.chain([1, 50, 51]), [0], [2], peaked(2, 60, 61)))
-    assert drafter.begin(Request([7, 51])).propose(Allowance.pinned(2)).tokens == [51, 61]
+    drafter.begin(DraftRequest([1])).observe(VerifyResult(Tree.chain([1, 50, 51]), [0], [2], peaked(2, 60, 61)))
+    assert drafter.begin(DraftRequest([7, 51])).propose(DraftBudget.pinned(2)).tokens == [51, 61]
 
 
 def test_what_followed_a_rejected_token_is_tried_after_its_replacement(llama):
-    state = load_drafter(llama, budget=8).begin(Request([1]))
-    state.observe(Outcome(Tree.chain([1, 50]), [0], [2], peaked(2, 60)))
-    assert 60 in state.propose(Allowance.pinned(3)).tokens
+    state = load_drafter(llama, budget=8).begin(DraftRequest([1]))
+    state.observe(VerifyResult(Tree.chain([1, 50]), [0], [2], peaked(2, 60)))
+    assert 60 in state.propose(DraftBudget.pinned(3)).tokens
 
 
 def test_trust_learns_the_rate_of_each_kind_of_evidence():
-    trust, dice = Trust(), random.Random(0)
+    trust, dice = MixtureWeights(), random.Random(0)
     evidence = {"good": ((1,), (1.0,)), "poor": ((2,), (1.0,))}
     for token in dice.choices([1, 2, 3], [0.7, 0.1, 0.2], k=2000):
         trust.learn("here", evidence, 0.5, token)
@@ -76,7 +76,7 @@ def test_the_tables_never_pass_their_capacity(llama):
 def test_top_predictions_agree_with_topk(size, seed):
     logits = 3 * torch.randn(3, size, generator=torch.Generator().manual_seed(seed))
     logits[0, -1] = 20
-    for row, (tokens, probabilities) in zip(logits, top_predictions(logits, 8), strict=True):
+    for row, (tokens, probabilities) in zip(logits, top_k_of(logits, 8), strict=True):
         best = row.topk(min(24, size))
         assert list(tokens) == best.indices[:8].tolist()
         assert probabilities == pytest.approx(best.values.softmax(-1)[:8].tolist())

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
 from hf_specgen.core.tree import Tree
-from hf_specgen.hf import generate_call as stock
-from hf_specgen.runner import Target
+from hf_specgen.hf import generate_call
+from hf_specgen.runner import ModelRunner
 
 from ..support.oracle import Oracle
 from ..support.releases import CACHE
@@ -32,7 +32,7 @@ def path_to(tree, node):
 @torch.no_grad()
 def test_each_node_has_the_logits_of_a_plain_pass_over_its_path(name, rounds, kernels):
     model, text = MODELS[name], [5, 6, 7, 8]
-    session = Target(model, kernels).open_own(text)
+    session = ModelRunner(model, kernels).open_own(text)
     for tree in rounds:
         logits = session.score([tree]).logits[0]
         for leaf in sorted(set(range(len(tree))) - set(tree.parents)):
@@ -52,9 +52,9 @@ def test_a_model_that_ignores_our_mask_or_positions_gets_chains(ignored, dtype):
             return super().forward(*arguments, **{**options, ignored: None})
 
     model = tiny_model().to(dtype)
-    assert Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
+    assert ModelRunner(model).open(generate_call.prepare_own_call(model, [5, 6], None)).branches
     model.model.__class__ = Careless
-    assert not Target(model).open(stock.prepare_own_call(model, [5, 6], None)).branches
+    assert not ModelRunner(model).open(generate_call.prepare_own_call(model, [5, 6], None)).branches
 
 
 def test_a_window_that_the_model_ignores_is_not_applied():

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from hf_specgen import load_drafter
-from hf_specgen.hf import generate_call as stock
-from hf_specgen.runner import static_batch as fixed_session
+from hf_specgen.hf import generate_call
+from hf_specgen.runner import static_batch
 
 from ..support.oracle import DRAFTERS, Oracle
 from ..support.scripted import ScriptedDrafter
@@ -34,11 +34,11 @@ def graphs():
 @pytest.fixture
 def uncompiled(monkeypatch):
     """Fixed shapes, without the time that compiling takes."""
-    monkeypatch.setattr(stock, "compile_options", lambda _: {"disable": True})
-    monkeypatch.setattr(fixed_session, "COLUMN_STEP", 8)
-    monkeypatch.setattr(fixed_session, "EXPECTED_TOKENS", -56)  # so that the buffers have to grow
-    reserved, reserve = [], fixed_session.FixedSession._reserve
-    monkeypatch.setattr(fixed_session.FixedSession, "_reserve", lambda *own: reserved.append(own[1]) or reserve(*own))
+    monkeypatch.setattr(generate_call, "compile_options", lambda _: {"disable": True})
+    monkeypatch.setattr(static_batch, "COLUMN_STEP", 8)
+    monkeypatch.setattr(static_batch, "EXPECTED_TOKENS", -56)  # so that the buffers have to grow
+    reserved, reserve = [], static_batch.StaticBatch._reserve
+    monkeypatch.setattr(static_batch.StaticBatch, "_reserve", lambda *own: reserved.append(own[1]) or reserve(*own))
     return reserved
 
 

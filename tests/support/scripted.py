@@ -30,7 +30,7 @@ class ScriptedState(DraftState):
         self.drafter, self.text, self.prompt_length = drafter, text, len(request.prompt)
 
     def propose(self, allowance):
-        dice, room = self.drafter.random, len(allowance.least_chances) + 1
+        dice, room = self.drafter.random, len(allowance.min_probs) + 1
         tree, node = Tree.root(self.tokens[-1]), 0
         for right in self.text[len(self.tokens) - self.prompt_length :][: allowance.depth]:
             wrong, other = dice.sample([token for token in range(4, self.drafter.size) if token != right], 2)

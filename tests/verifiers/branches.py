@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from hf_specgen.core import draft_sampling as drawing
-from hf_specgen.core.draft_sampling import Drawing
+from hf_specgen.core import draft_sampling
+from hf_specgen.core.draft_sampling import DraftSampling
 from hf_specgen.core.tree import Tree
 
 
@@ -14,7 +14,7 @@ def outcomes(procedure):
     found, waiting = defaultdict(float), [[]]
     while waiting:
         run = _Run(waiting.pop(), waiting)
-        with mock.patch.object(drawing, "pick", run.pick), mock.patch.object(drawing, "flip", run.flip):
+        with mock.patch.object(draft_sampling, "pick", run.pick), mock.patch.object(draft_sampling, "flip", run.flip):
             result = procedure()
         found[result] += run.chance
     return found
@@ -42,11 +42,11 @@ class _Run:
 
 def drawn_tree(draft_at, widths, scheme="without-replacement"):
     """Each node at depth d has `widths[d]` children. `draft_at` gives the distribution after a path."""
-    tree, level, rule = Tree.root(0), [0], Drawing("test", scheme, lambda logits: logits)
+    tree, level, rule = Tree.root(0), [0], DraftSampling("test", scheme, lambda logits: logits)
     for width in widths:
         parents, level = level, []
         for parent in parents:
             probs = draft_at(tree.path_to(parent))
-            tokens, tree.draws[parent] = rule.children(probs.log(), probs, width, None)
+            tokens, tree.distributions[parent] = rule.children(probs.log(), probs, width, None)
             level += [tree.add(parent, token) for token in tokens]
     return tree

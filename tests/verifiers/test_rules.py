@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_specgen import optimal_acceptance
-from hf_specgen.core import draft_sampling as drawing
+from hf_specgen.core import draft_sampling
 from hf_specgen.verifiers.rejection import reject_in_turn, traverse
 
 from .branches import drawn_tree, outcomes
@@ -41,16 +41,16 @@ def block_as_published(tree, target_at):
     for place in range(len(drafts) + 1):
         left, chance = target_at(drafts[:place]), weights[-1]
         if place < len(drafts):
-            target, draft = left, tree.draws[place].probs
+            target, draft = left, tree.distributions[place].probs
             left = (weights[-1] * target - draft).clamp(min=0)
             chance = 1.0 if weights[-1] == 1 else (left.sum() / (left.sum() + 1 - weights[-1])).item()
             weights.append(min(1.0, weights[-1] * (target[drafts[place]] / draft[drafts[place]]).item()))
-        if drawing.flip(chance):
+        if draft_sampling.flip(chance):
             kept, last = place, left
-    return (*drafts[:kept], drawing.pick(last))
+    return (*drafts[:kept], draft_sampling.pick(last))
 
 
-rejection, match = stepwise(reject_in_turn), stepwise(lambda tree, node, probs: drawing.pick(probs))
+rejection, match = stepwise(reject_in_turn), stepwise(lambda tree, node, probs: draft_sampling.pick(probs))
 
 
 def rounds(rule, target_at, draft_at, widths, scheme="without-replacement"):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from hf_specgen import EnsembleVerifier, load_drafter
-from hf_specgen.core import draft_sampling as drawing
+from hf_specgen.core import draft_sampling
 from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter
@@ -59,7 +59,11 @@ class Mistaken(RejectionVerifier):
     def choose(self, scored, nodes, cohort):
         (tree,), (node,) = scored.trees, nodes
         target = cohort.process(scored.logits_at(nodes))[0].softmax(dim=-1)
-        return [MISTAKES[self.name][0](target, tree.draws[node].probs) if node in tree.draws else drawing.pick(target)]
+        return [
+            MISTAKES[self.name][0](target, tree.distributions[node].probs)
+            if node in tree.distributions
+            else draft_sampling.pick(target)
+        ]
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -110,7 +114,7 @@ def test_scores_and_cache_belong_to_the_text(llama, rule, lengths):
     options = {"repetition_penalty": 1.3, "output_scores": True, "output_hidden_states": True, "eos_token_id": 7}
     output = speculate(llama, drafter, rule, lengths, **options)
     assert output.speculation.accepted > 0
-    assert not any(tree.draws for one in output.speculation.rounds for tree in one.trees.values())
+    assert not any(tree.distributions for one in output.speculation.rounds for tree in one.trees.values())
 
     def force(ids, scores):
         seen.append(scores)

@@ -32,7 +32,7 @@ def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
     layer = layer_config(checkpoint, layers, head_norms)
     size = checkpoint.setting(layers, "vocab_size", int)
     vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, borrows_modules=False)
-    if not vocabulary.own_head and (is_flat or vocabulary.draft_size):  # it was trained, not borrowed
+    if not vocabulary.own_head and (is_flat or vocabulary.draft_size):  # it was trained, not shared
         raise ValueError(f"{checkpoint.name!r} lacks the tensor lm_head.weight: download it again.")
     found = Eagle3Config(
         layer,

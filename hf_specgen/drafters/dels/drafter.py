@@ -9,8 +9,8 @@ from torch import Tensor
 from ...checkpoints import Contents
 from ...checkpoints.local_heads import LoadedHead
 from ...checkpoints.networks import COUNTS, with_network
-from ...core.top_k import Prediction, exact_predictions
-from ...core.tree import Path
+from ...core.top_k import TopK, exact_top_k_of
+from ...core.tree import TokenPath
 from ...networks.dflash import DFlash
 from ..base import Reading, Settings
 from ..dflash.drafter import DFlashDrafter
@@ -38,7 +38,7 @@ class DeLSDrafter(DFlashDrafter):
         beta: Schedule | None = None,
     ) -> None:
         super().__init__(model, settings, network, saved, retrieval)
-        self._head, self.fusion = head, LongShortFusion(head, self.borrowed, alpha, beta, tokens=self.draft_tokens)
+        self._head, self.fusion = head, LongShortFusion(head, self.shared, alpha, beta, tokens=self.draft_tokens)
         fused = network.config.drafts - 1
         for name in ("alpha", "beta"):
             if (count := len(getattr(self.fusion, name))) not in (1, fused):
@@ -62,12 +62,12 @@ class FusedForecast:
     def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None, fusion: LongShortFusion) -> None:
         self.depth, self._logits, self._tokens, self._fusion = len(logits), logits, tokens, fusion
         self._slots = slots
-        self._states: dict[Path, Tensor] = {}
+        self._states: dict[TokenPath, Tensor] = {}
 
-    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
-        return exact_predictions(self.read(paths).logits, count, self._tokens)
+    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
+        return exact_top_k_of(self.read(paths).logits, count, self._tokens)
 
-    def read(self, paths: list[Path]) -> Reading:
+    def read(self, paths: list[TokenPath]) -> Reading:
         depths = [len(path) for path in paths]
         logits = self._logits[depths]
         if paths != [()]:  # the first draft is DFlash's alone, and the head never reads the anchor

@@ -11,7 +11,7 @@ from transformers import LogitsProcessor
 
 from ...checkpoints.local_heads import LoadedHead, load_local_head
 from ...hf.pretrained import check_hub_options
-from ...networks.shared_embeddings import Borrowed, lend
+from ...networks.shared_embeddings import SharedEmbeddings, share_embeddings
 
 DEFAULT_WEIGHT = 0.3
 WINDOW = 15  # the most tokens that the published heads have read in a row
@@ -29,7 +29,7 @@ class LongShortFusion(LogitsProcessor):
     def __init__(
         self,
         loaded: LoadedHead,
-        borrowed: Borrowed,
+        shared: SharedEmbeddings,
         alpha: Schedule | None = None,
         beta: Schedule | None = None,
         prompt_length: int = 0,
@@ -42,9 +42,9 @@ class LongShortFusion(LogitsProcessor):
             raise ValueError("`beta` weighs the unigram prior, and this head has none: pass `prior`, or `beta=0`.")
         if type(prompt_length) is not int or prompt_length < 0:
             raise ValueError(f"`prompt_length` must be a whole number of at least 0, not {prompt_length!r}.")
-        self.prompt_length, self._borrowed = prompt_length, borrowed
-        self._head = loaded.network.to(borrowed.embedding.device, torch.float32)
-        self._rows = self._head.output_rows(borrowed, tokens).detach()
+        self.prompt_length, self._shared = prompt_length, shared
+        self._head = loaded.network.to(shared.embedding.device, torch.float32)
+        self._rows = self._head.output_rows(shared, tokens).detach()
         prior = torch.zeros(self._head.config.vocabulary_size) if loaded.prior is None else loaded.prior
         self._prior = (prior if tokens is None else prior[tokens.cpu()]).to(self._rows.device)
 
@@ -62,7 +62,9 @@ class LongShortFusion(LogitsProcessor):
     ) -> "LongShortFusion":
         """The head reads what follows `prompt_length`. The other arguments are those of `load_drafter`."""
         check_hub_options(hub, "alpha", "beta", "prior", "prompt_length")
-        return cls(load_local_head(local_head, model, prior, **hub), lend(model), alpha, beta, prompt_length)
+        return cls(
+            load_local_head(local_head, model, prior, **hub), share_embeddings(model), alpha, beta, prompt_length
+        )
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         draft = input_ids[:, self.prompt_length :]
@@ -72,7 +74,7 @@ class LongShortFusion(LogitsProcessor):
 
     def read(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:
         """The head's state for each row of `tokens`, going on from `states` or starting afresh."""
-        return self._head(self._head.embed(tokens.to(self._rows.device), self._borrowed), states)[:, -1]
+        return self._head(self._head.embed(tokens.to(self._rows.device), self._shared), states)[:, -1]
 
     def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int]) -> Tensor:
         """`depths` say how many tokens each row's head has read."""

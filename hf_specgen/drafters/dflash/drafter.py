@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.top_k import Prediction, exact_predictions
-from ...core.tree import Path
+from ...core.top_k import TopK, exact_top_k_of
+from ...core.tree import TokenPath
 from ...networks.dflash import Blocks
 from ..base import Reading
 from ..network.drafter import NetworkDrafter, NetworkState
@@ -32,7 +32,7 @@ class DFlashDrafter(NetworkDrafter):
             Blocks(state.context.keys_values, state.context.first, *place)
             for state, place in zip(states, places, strict=True)
         ]
-        slots = modules.network(texts, self.borrowed)
+        slots = modules.network(texts, self.shared)
         logits = modules.head(slots.to(modules.head.weight)).float()
         return [self._forecast(*block) for block in zip(logits, slots, strict=True)]
 
@@ -47,12 +47,12 @@ class SlotForecast:
 
     def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None) -> None:
         self.depth, self._logits, self._slots, self._tokens = len(logits), logits, slots, tokens
-        self._predictions: list[Prediction] = []
+        self._predictions: list[TopK] = []
 
-    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
-        self._predictions = self._predictions or exact_predictions(self._logits, count, self._tokens)
+    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
+        self._predictions = self._predictions or exact_top_k_of(self._logits, count, self._tokens)
         return [self._predictions[len(path)] for path in paths]
 
-    def read(self, paths: list[Path]) -> Reading:
+    def read(self, paths: list[TokenPath]) -> Reading:
         depths = [len(path) for path in paths]
         return Reading(self._logits[depths], self._slots[depths])

@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ...core.top_k import TOP, top_predictions
-from ...core.tree import MAX_NODES, TYPICAL_ACCEPTANCE, Allowance, Children, Growth, Path, Tree
+from ...core.top_k import TOP, top_k_of
+from ...core.tree import MAX_NODES, TYPICAL_ACCEPTANCE, Children, DraftBudget, TokenPath, Tree, TreeBuilder
 from ...hf.config import position_limit
-from ...runner import Target, Unsupported
+from ...runner import ModelRunner, Unsupported
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftState, Outcome, Reading, Request, Settings, Turn
+from ..base import Drafter, DraftRequest, DraftState, Reading, Settings, Turn, VerifyResult
 from .reader import Reader, Row
 from .vocabulary import Vocabulary
 
@@ -32,7 +32,7 @@ class ModelDrafter(Drafter[AcceptanceRates]):
 
     def __init__(self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary) -> None:
         self.draft_model, self.vocabulary = draft_model, vocabulary
-        self.state_width = getattr(draft_model.get_output_embeddings(), "in_features", None)
+        self.hidden_size = getattr(draft_model.get_output_embeddings(), "in_features", None)
         super().__init__(model, settings)
         if obstacle := self.as_target().warm_up(timed=False):
             raise ValueError(
@@ -40,13 +40,13 @@ class ModelDrafter(Drafter[AcceptanceRates]):
                 f"{obstacle}."
             )
 
-    def as_target(self) -> Target:
-        return Target(self.draft_model, self.settings.kernels, self.settings.prepack)
+    def as_target(self) -> ModelRunner:
+        return ModelRunner(self.draft_model, self.settings.kernels, self.settings.prepack)
 
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
 
-    def begin(self, request: Request) -> "ModelState":
+    def begin(self, request: DraftRequest) -> "ModelState":
         return ModelState(request, self)
 
     def catch_up(self, states: Sequence[Any]) -> None:
@@ -83,7 +83,7 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         states = cast(list[ModelState], list(turn.states.values()))
         return dict(zip(turn.states, self.trees(states, [turn.allowances[row] for row in turn.states]), strict=True))
 
-    def trees(self, states: Sequence["ModelState"], allowances: Sequence[Allowance]) -> list[Tree]:
+    def trees(self, states: Sequence["ModelState"], allowances: Sequence[DraftBudget]) -> list[Tree]:
         outlook = ModelOutlook(states)
         growths = [state.growth(one, outlook.branches) for state, one in zip(states, allowances, strict=True)]
         pass_seconds = 0.0
@@ -106,28 +106,28 @@ class ModelDrafter(Drafter[AcceptanceRates]):
 
 
 class ModelState(DraftState):
-    def __init__(self, request: Request, drafter: ModelDrafter) -> None:
+    def __init__(self, request: DraftRequest, drafter: ModelDrafter) -> None:
         super().__init__(request)
         self._drafter, self._rates, self.vocabulary = drafter, drafter.memory, drafter.vocabulary
         self.encoder_inputs = request.encoder_inputs
         self.can_draft = request.encoder_inputs is not None or not drafter.draft_model.config.is_encoder_decoder
         self.reader: Reader | None = None
         self.row = Row(self.tokens)
-        self._offers: dict[Path, list[tuple[int, float]]] = {}  # this round's predictions
+        self._offers: dict[TokenPath, list[tuple[int, float]]] = {}  # this round's predictions
 
     def catch_up(self) -> None:
         self._drafter.catch_up([self])
 
-    def propose(self, allowance: Allowance) -> Tree:
+    def propose(self, allowance: DraftBudget) -> Tree:
         return self._drafter.trees([self], [allowance])[0]
 
-    def growth(self, allowance: Allowance, can_branch: bool) -> Growth:
+    def growth(self, allowance: DraftBudget, can_branch: bool) -> TreeBuilder:
         allowance = replace(allowance, branches=allowance.branches and can_branch)
-        width = max(4, len(allowance.least_chances) // 8) if allowance.branches else 1
-        return Growth(self.tokens[-1], allowance, width)
+        width = max(4, len(allowance.min_probs) // 8) if allowance.branches else 1
+        return TreeBuilder(self.tokens[-1], allowance, width)
 
-    def children(self, paths: list[Path], logits: Tensor) -> list[Children]:
-        for path, prediction in zip(paths, top_predictions(logits, TOP), strict=True):
+    def children(self, paths: list[TokenPath], logits: Tensor) -> list[Children]:
+        for path, prediction in zip(paths, top_k_of(logits, TOP), strict=True):
             merged: dict[int, float] = {}
             for piece, probability in zip(*prediction, strict=True):
                 if (token := self.vocabulary.to_target(piece)) is not None:
@@ -135,7 +135,7 @@ class ModelState(DraftState):
             self._offers[path] = list(merged.items())
         return [self._rates.children(self._offers[path]) for path in paths]
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         self._rates.learn_along(self._offers, outcome.tokens)
         self._offers = {}
 
@@ -148,13 +148,13 @@ class ModelOutlook:
         self._groups = {reader: own for reader, own in _by_reader(states).items() if reader is not None}
         self.branches = all(reader.session.branches for reader in self._groups)
 
-    def read(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+    def read(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
         return [
             reading and Reading(state.vocabulary.logits_for_target(reading.logits), reading.states)
             for state, reading in zip(self._states, self.read_own(paths), strict=True)
         ]
 
-    def read_own(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+    def read_own(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
         """Over the draft model's vocabulary."""
         asked, found = dict(zip(self._states, paths, strict=True)), dict[ModelState, Reading | None]()
         for reader, own in self._groups.items():

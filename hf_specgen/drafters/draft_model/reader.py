@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...core.tree import Path, Tree
+from ...core.tree import TokenPath, Tree
 from ...hf.config import position_limit
-from ...runner.batch import Session
+from ...runner.batch import Batch
 from ..base import Reading
 from .vocabulary import Vocabulary
 
@@ -22,11 +22,11 @@ class Row:
     known: int = 0  # how many of them are in the cache or in `unread`
     unread: list[int] = field(default_factory=list)  # the draft model's tokens after its cache
     scratch: Tree = field(default_factory=lambda: Tree.root(FILLER))  # the unread tokens, then this round's nodes
-    places: dict[Path, int] = field(default_factory=dict)  # where each path ends in the scratch tree
+    places: dict[TokenPath, int] = field(default_factory=dict)  # where each path ends in the scratch tree
 
 
 class Reader:
-    def __init__(self, session: Session, rows: Sequence[Row], vocabulary: Vocabulary) -> None:
+    def __init__(self, session: Batch, rows: Sequence[Row], vocabulary: Vocabulary) -> None:
         self.session, self.rows, self._vocabulary = session, list(rows), vocabulary
         self._numbers = {row: number for number, row in enumerate(rows)}
         self._limit = position_limit(session.model)
@@ -55,7 +55,7 @@ class Reader:
             self.session.score(chunks, last_only=True)
             self._keep([range(count) for count in counts])
 
-    def read(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+    def read(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
         """Over the draft model's vocabulary. A round begins with the empty path."""
         start = self._scored
         for row, own in zip(self.rows, paths, strict=True):
@@ -76,7 +76,7 @@ class Reader:
             readings.append(Reading(logits[slot, nodes], own_states) if own else None)
         return readings
 
-    def _place(self, row: Row, paths: list[Path]) -> None:
+    def _place(self, row: Row, paths: list[TokenPath]) -> None:
         if not self._scored:
             row.scratch, row.places = Tree.chain(row.unread), {(): len(row.unread) - 1}
         for path in filter(None, paths):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.top_k import Prediction, exact_predictions
-from ...core.tree import Path
+from ...core.top_k import TopK, exact_top_k_of
+from ...core.tree import TokenPath
 from ..base import Reading
 from ..network.drafter import NetworkDrafter, NetworkState
 from ..network.forecast import Forecast
@@ -19,7 +19,7 @@ class Eagle3Drafter(NetworkDrafter):
     method = "eagle3"
 
     def keys_values(self, network: Any, features: Tensor, following: list[int], first: int) -> Tensor:
-        return network.read(features, torch.tensor(following, device=features.device), first, self.borrowed)
+        return network.read(features, torch.tensor(following, device=features.device), first, self.shared)
 
     def forecasts(self, modules: Any, states: Sequence[NetworkState]) -> list[Forecast]:
         return [StepForecast(self, modules, state) for state in states]
@@ -36,12 +36,12 @@ class StepForecast:
         self._context, self._position = state.context.keys_values[..., :-1, :], state.context.end - 1
         self._start = modules.network.project(state.context.newest_features)[0]
         self._earlier = self._context[..., :0, :]
-        self._states: dict[Path, Tensor] = {}  # in the order of `_earlier`
+        self._states: dict[TokenPath, Tensor] = {}  # in the order of `_earlier`
 
-    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
-        return exact_predictions(self.read(paths).logits, count, self._drafter.draft_tokens)
+    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
+        return exact_top_k_of(self.read(paths).logits, count, self._drafter.draft_tokens)
 
-    def read(self, paths: list[Path]) -> Reading:
+    def read(self, paths: list[TokenPath]) -> Reading:
         device, head, columns = self._start.device, self._modules.head, [*self._states, *paths]
         normed, states, self._earlier = self._modules.network(
             torch.stack([self._states[path[:-1]] if path else self._start for path in paths]),
@@ -50,7 +50,7 @@ class StepForecast:
             self._context,
             self._earlier,
             torch.tensor([[path[: len(other)] == other for other in columns] for path in paths], device=device),
-            self._drafter.borrowed,
+            self._drafter.shared,
         )
         self._states.update(zip(paths, states, strict=True))
         return Reading(head(normed.to(head.weight)), normed)

@@ -6,14 +6,14 @@ from typing import Any, cast
 from torch import Tensor
 
 from ...checkpoints import Contents
-from ...core.top_k import top_predictions
+from ...core.top_k import top_k_of
 from ...core.tree import MAX_NODES, Tree
 from ...hf.config import layer_count, text_config
 from ...networks.exit_adapter import ExitAdapter
-from ...runner.split_batch import SplitSession
-from ..base import Request, Settings, Turn
+from ...runner.split_batch import SplitBatch
+from ..base import DraftRequest, Settings, Turn
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalDrafter
-from .policy import Pace
+from .policy import InnerLoopPolicy
 from .states import EARLY_TOP, Agreement, EchoState, PathState, RerankState
 
 RULES = {"rerank": (RerankState, 3), "path": (PathState, 5)}  # each with its buffer under a pinned budget
@@ -67,9 +67,9 @@ class EchoDrafter(RetrievalDrafter):
 
     def reset(self) -> None:
         super().reset()
-        self.agreement, self._pace = Agreement(), Pace(self._first_share)
+        self.agreement, self._pace = Agreement(), InnerLoopPolicy(self._first_share)
 
-    def begin(self, request: Request) -> EchoState:
+    def begin(self, request: DraftRequest) -> EchoState:
         return self._state_kind(request, self.memory, self.agreement)
 
     def contents(self) -> Contents:
@@ -78,7 +78,7 @@ class EchoDrafter(RetrievalDrafter):
 
     def propose(self, turn: Turn) -> dict[int, Tree]:
         drafts = super().propose(turn)
-        if not isinstance(turn.session, SplitSession) or not drafts:
+        if not isinstance(turn.session, SplitBatch) or not drafts:
             return drafts
         self._pace.rest()
         for _ in range(self._buffer):
@@ -88,11 +88,11 @@ class EchoDrafter(RetrievalDrafter):
             drafts = better
         return drafts
 
-    def _inner_step(self, turn: Turn, session: SplitSession, drafts: dict[int, Tree]) -> dict[int, Tree] | None:
+    def _inner_step(self, turn: Turn, session: SplitBatch, drafts: dict[int, Tree]) -> dict[int, Tree] | None:
         """The drafts after one more run of the early layers, or None if there is no room or reason for one."""
         states = cast(dict[int, EchoState], turn.states)
         allowance = next(iter(turn.allowances.values()))
-        final = len(allowance.least_chances) + 1
+        final = len(allowance.min_probs) + 1
         width = min(self._width or self.settings.budget or final, session.spare - final)
         explored = 0.0
         if self._paced and width > 0:
@@ -113,7 +113,7 @@ class EchoDrafter(RetrievalDrafter):
             return None
         for row in found.keys() & states.keys():
             nodes, logits = found[row]
-            states[row].take(trees[row], nodes, top_predictions(logits, EARLY_TOP))
+            states[row].take(trees[row], nodes, top_k_of(logits, EARLY_TOP))
         better = super().propose(turn)
         if self._paced:
             gained = sum(sum(better[row].chances) - sum(drafts[row].chances) for row in drafts) / len(drafts)

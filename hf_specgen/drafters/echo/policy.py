@@ -8,7 +8,7 @@ HOPE = 0.5
 
 
 @dataclass
-class Pace:
+class InnerLoopPolicy:
     """A step is expected to add `lift` tokens for each unit of chance that it explores."""
 
     share: float  # a step's time over that of a whole pass of the same width

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Context:
+class DraftKVCache:
     """Keys and values, with tokens along the last axis but one. They are only ever added to."""
 
     def __init__(self) -> None:

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from ...checkpoints import Contents
 from ...checkpoints.networks import with_network
-from ...core.top_k import Prediction
-from ...core.tree import TYPICAL_ACCEPTANCE, Allowance, Children, Path, Tree, grow_tree
+from ...core.top_k import TopK
+from ...core.tree import TYPICAL_ACCEPTANCE, Children, DraftBudget, TokenPath, Tree, grow_tree
 from ...hf.config import layer_count
 from ...hf.versions import INDEXES_HIDDEN_STATES
-from ...networks.shared_embeddings import lend
+from ...networks.shared_embeddings import share_embeddings
 from ...runner.aux_states import joined
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftState, Outcome, Request, Settings, Turn
+from ..base import Drafter, DraftRequest, DraftState, Settings, Turn, VerifyResult
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
 from ..retrieval.memory import RetrievalMemory
-from ..retrieval.weights import Trust
-from .context import Context
+from ..retrieval.weights import MixtureWeights
+from .context import DraftKVCache
 from .forecast import Forecast, NetworkOutlook
 from .ranking import NOTHING, AsAccepted, AsPredicted, Ranking, WithRetrieval
 
@@ -35,7 +35,7 @@ TABLES = "retrieval"
 @dataclass
 class NetworkMemory:
     rates: AcceptanceRates
-    trust: Trust  # in the network beside retrieval
+    trust: MixtureWeights  # in the network beside retrieval
     tables: RetrievalMemory | None
 
 
@@ -47,19 +47,19 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     ) -> None:
         if not isinstance(retrieval, bool):
             raise ValueError(f"`retrieval` must be True or False, not {retrieval!r}.")
-        self.borrowed, self.taps = lend(model), tuple(network.config.taps)
+        self.shared, self.taps = share_embeddings(model), tuple(network.config.taps)
         self._check_fit(network, layer_count(model))
-        self._place(network, self.borrowed.embedding)
+        self._place(network, self.shared.embedding)
         self._training = saved.training if saved else None
         self._tables = RetrievalMemory(DEFAULT_CAPACITY) if retrieval else None
         if self._tables is not None and saved is not None and (tables := saved.under(TABLES)):
             self._tables.load(tables)
         self.lacks_distribution = "`retrieval=True` adds drafts that are looked up, not drawn" if retrieval else None
-        self.state_width = network.fc.out_features
+        self.hidden_size = network.fc.out_features
         super().__init__(model, settings)
 
     def _check_fit(self, network: Any, depth: int) -> None:
-        size, width = self.borrowed.head.weight.shape
+        size, width = self.shared.head.weight.shape
         vocabulary, reads = network.config.vocabulary, network.fc.in_features // len(self.taps)
         borrows = not (vocabulary.own_embedding and vocabulary.own_head)
         needs = {
@@ -77,20 +77,20 @@ class NetworkDrafter(Drafter[NetworkMemory]):
 
     def _place(self, network: Any, like: Tensor) -> None:
         network = network.to(like.device, like.dtype)
-        self.modules: Any = nn.ModuleDict({"network": network, "head": network.head(self.borrowed)})
+        self.modules: Any = nn.ModuleDict({"network": network, "head": network.head(self.shared)})
         self.draft_tokens: Tensor | None = network.draft_tokens()
 
     def follow(self, features: Tensor) -> Tensor:
         """The model may have been cast since. Its states may also come from another of its devices."""
-        network, table = self.modules.network, self.borrowed.embedding
+        network, table = self.modules.network, self.shared.embedding
         if (network.fc.weight.dtype, network.fc.weight.device) != (table.dtype, table.device):
             self._place(network, table)
         return features.to(network.fc.weight)
 
     def loaded_memory(self) -> NetworkMemory:
-        return NetworkMemory(AcceptanceRates(), Trust(), None if self._tables is None else self._tables.fork())
+        return NetworkMemory(AcceptanceRates(), MixtureWeights(), None if self._tables is None else self._tables.fork())
 
-    def begin(self, request: Request) -> "NetworkState":
+    def begin(self, request: DraftRequest) -> "NetworkState":
         memory = self.memory
         ranking: Ranking = AsAccepted(memory.rates) if self.settings.budget is None else AsPredicted()
         if memory.tables is not None:
@@ -101,7 +101,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         states = cast(list[NetworkState], list(turn.states.values()))
         return dict(zip(turn.states, self.trees(states, [turn.allowances[row] for row in turn.states]), strict=True))
 
-    def trees(self, states: Sequence["NetworkState"], allowances: Sequence[Allowance]) -> list[Tree]:
+    def trees(self, states: Sequence["NetworkState"], allowances: Sequence[DraftBudget]) -> list[Tree]:
         with self._forecasting(states) as forecasts:
             return [
                 Tree.root(state.tokens[-1]) if forecast is None else state.grow(forecast, allowance)
@@ -111,7 +111,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     @contextmanager
     def outlook(self, states: Sequence[Any], with_states: bool) -> Iterator[NetworkOutlook]:
         with self._forecasting(states) as forecasts:
-            yield NetworkOutlook(forecasts, self.draft_tokens, len(self.borrowed.head.weight))
+            yield NetworkOutlook(forecasts, self.draft_tokens, len(self.shared.head.weight))
 
     @contextmanager
     def _forecasting(self, states: Sequence["NetworkState"]) -> Iterator[list[Forecast | None]]:
@@ -142,13 +142,13 @@ class NetworkDrafter(Drafter[NetworkMemory]):
 class NetworkState(DraftState):
     requires_model_outputs = True  # the stock loop then hands over the hidden states
 
-    def __init__(self, request: Request, drafter: NetworkDrafter, ranking: Ranking) -> None:
+    def __init__(self, request: DraftRequest, drafter: NetworkDrafter, ranking: Ranking) -> None:
         super().__init__(request)
-        self.context, self.beside = Context(), request.beside
+        self.context, self.beside = DraftKVCache(), request.beside
         self.model_kwargs_overrides = {"output_hidden_states": list(drafter.taps) if INDEXES_HIDDEN_STATES else True}
         self._drafter, self._ranking = drafter, ranking
         self._unread: list[Tensor] = []  # the target's states, up to the token before the root
-        self._predictions: dict[Path, Prediction] = {}
+        self._predictions: dict[TokenPath, TopK] = {}
         self._step_seconds = 0.0
 
     def catch_up(self) -> None:
@@ -169,13 +169,13 @@ class NetworkState(DraftState):
                 context.add(self._drafter.keys_values(modules.network, features[part], following[part], context.end))
         context.newest_features = features[-1:].clone()
 
-    def propose(self, allowance: Allowance) -> Tree:
+    def propose(self, allowance: DraftBudget) -> Tree:
         return self._drafter.trees([self], [allowance])[0]
 
-    def grow(self, forecast: Forecast, allowance: Allowance) -> Tree:
-        paths: dict[int, Path] = {0: ()}
+    def grow(self, forecast: Forecast, allowance: DraftBudget) -> Tree:
+        paths: dict[int, TokenPath] = {0: ()}
         # The n-th child of a node cannot have a chance above 1/n.
-        useful = sum(least * (rank + 1) < 1 for rank, least in enumerate(allowance.least_chances))
+        useful = sum(least * (rank + 1) < 1 for rank, least in enumerate(allowance.min_probs))
         count = max(8, useful * allowance.branches)
 
         def expand(tree: Tree, nodes: list[int]) -> list[Children]:
@@ -196,7 +196,7 @@ class NetworkState(DraftState):
         self._predictions = {}
         return grow_tree(self.tokens[-1], expand, allowance, forecast.width if allowance.branches else 1)
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         self._ranking.learn(outcome, self._predictions)
         self._predictions = {}
         if outcome.features is not None:

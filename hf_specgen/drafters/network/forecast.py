@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...core.top_k import Prediction
-from ...core.tree import Path
+from ...core.top_k import TopK
+from ...core.tree import TokenPath
 from ..base import Reading
 
 
@@ -17,10 +17,10 @@ class Forecast(Protocol):
     depth: int  # the most drafts in a row
     width: int  # how many nodes are worth asking for at once
 
-    def predict(self, paths: list[Path], count: int) -> list[Prediction]:
+    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
         """The `count` likeliest tokens after each path. A path's parent has been asked for before."""
 
-    def read(self, paths: list[Path]) -> Reading:
+    def read(self, paths: list[TokenPath]) -> Reading:
         """Instead, all logits over the draft vocabulary."""
 
 
@@ -33,7 +33,7 @@ class NetworkOutlook:
         self._forecasts, self._tokens, self._size = forecasts, tokens, size
         self.depth = max((forecast.depth for forecast in forecasts if forecast is not None), default=0)
 
-    def read(self, paths: Sequence[list[Path]]) -> list[Reading | None]:
+    def read(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
         return [
             self._widened(forecast.read(own)) if own and forecast is not None else None
             for forecast, own in zip(self._forecasts, paths, strict=True)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from ...checkpoints import Contents
-from ...core.top_k import TOP, Prediction
-from ...core.tree import Allowance, Children, Tree, grow_tree
-from ..base import Drafter, DraftState, Outcome, Request, Settings
+from ...core.top_k import TOP, TopK
+from ...core.tree import Children, DraftBudget, Tree, grow_tree
+from ..base import Drafter, DraftRequest, DraftState, Settings, VerifyResult
 from .memory import LONGEST, PREDICTION_LENGTHS, RetrievalMemory
-from .tables import Context, as_prediction, blend
-from .weights import Evidence, Situation
+from .tables import NGram, as_top_k, blend
+from .weights import Bucket, Sources
 
 MOST_CHILDREN = 16
 DEFAULT_CAPACITY = 100_000
@@ -40,28 +40,28 @@ class RetrievalDrafter(Drafter[RetrievalMemory]):
     def contents(self) -> Contents:
         return Contents("retrieval", self.memory.tensors(), training=self._training)
 
-    def begin(self, request: Request) -> "RetrievalState":
+    def begin(self, request: DraftRequest) -> "RetrievalState":
         return RetrievalState(request, self.memory)
 
 
 class RetrievalState(DraftState):
-    def __init__(self, request: Request, memory: RetrievalMemory) -> None:
+    def __init__(self, request: DraftRequest, memory: RetrievalMemory) -> None:
         super().__init__(request)
         self._memory = memory
-        self._hints: Evidence = {}  # about the token after the root, from the last pass
+        self._hints: Sources = {}  # about the token after the root, from the last pass
         source = (request.encoder_inputs or {}).get("inputs")
         if source is not None and not source.is_floating_point():  # summaries copy from the encoder's text
             self._read(source[0].tolist(), start=1)
         self._read(self.tokens, start=1)
 
     @property
-    def tail(self) -> Context:
+    def tail(self) -> NGram:
         return tuple(self.tokens[-LONGEST:])
 
-    def propose(self, allowance: Allowance) -> Tree:
+    def propose(self, allowance: DraftBudget) -> Tree:
         return self._grow(self.tail, allowance)
 
-    def _grow(self, before: Context, allowance: Allowance) -> Tree:
+    def _grow(self, before: NGram, allowance: DraftBudget) -> Tree:
         """A tree rooted at the last of `before`, which starts with `tail`."""
         contexts = {0: before}
 
@@ -73,13 +73,13 @@ class RetrievalState(DraftState):
 
         return grow_tree(before[-1], expand, allowance)
 
-    def children(self, context: Context) -> list[tuple[int, float]]:
+    def children(self, context: NGram) -> list[tuple[int, float]]:
         return blend(self._memory.trust.weigh(*self._gather(context)), MOST_CHILDREN)
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         self._learn(outcome, outcome.tree.texts_after(self.tail), outcome.predictions)
 
-    def _learn(self, outcome: Outcome, contexts: list[Context], predictions: list[Prediction]) -> None:
+    def _learn(self, outcome: VerifyResult, contexts: list[NGram], predictions: list[TopK]) -> None:
         tree, memory = outcome.tree, self._memory
         for node, token in zip(outcome.path, outcome.tokens, strict=True):  # before the tables know the answer
             memory.trust.learn(*self._gather(contexts[node]), token)
@@ -90,17 +90,17 @@ class RetrievalState(DraftState):
 
         last, newest = outcome.path[-1], outcome.tokens[-1]
         runners_up = [pair for pair in zip(*predictions[last], strict=True) if pair[0] != newest]
-        self._hints = {"runner-up": as_prediction(runners_up)}
+        self._hints = {"runner-up": as_top_k(runners_up)}
         # What follows a rejected token often follows the token that took its place, too.
         if rejected := [row for row, parent in zip(predictions, tree.parents, strict=False) if parent == last]:
-            self._hints["after a rival"] = as_prediction(blend([(1 / len(rejected), row) for row in rejected], TOP))
+            self._hints["after a rival"] = as_top_k(blend([(1 / len(rejected), row) for row in rejected], TOP))
 
     def _read(self, text: list[int], start: int) -> None:
         for index in range(start, len(text)):
             self._memory.continuations.add(tuple(text[max(0, index - LONGEST) : index]), ((text[index],), (1.0,)))
         self._memory.frequent.add(text[start:])
 
-    def _gather(self, context: Context) -> tuple[Situation, Evidence, float]:
+    def _gather(self, context: NGram) -> tuple[Bucket, Sources, float]:
         """The situation at a node, the evidence for its next token, and how far to trust it at first."""
         memory = self._memory
         predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)

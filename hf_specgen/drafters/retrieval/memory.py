@@ -11,12 +11,12 @@ from ...core.top_k import TOP
 from .packing import pack, unpack
 from .tables import ContextTable, FrequentTokens
 from .warmed import WarmedTable
-from .weights import Trust
+from .weights import MixtureWeights
 
 PREDICTION_LENGTHS = (1, 2, 3)
 SUFFIX_LENGTHS = (1, 2, 3, 4, 6, 10)
 LONGEST = max(SUFFIX_LENGTHS)
-TRUST = "trust.json"
+MIXTURE_WEIGHTS = "trust.json"
 _TABLES = ("predictions", "continuations", "early")
 
 
@@ -28,13 +28,13 @@ class RetrievalMemory:
         self.early = ContextTable(PREDICTION_LENGTHS[:2], keep=TOP, rate=0.5, capacity=capacity)
         self.warmed = WarmedTable()
         self.frequent = FrequentTokens(keep=TOP)
-        self.trust = Trust()
+        self.trust = MixtureWeights()
 
     def fork(self) -> "RetrievalMemory":
         twin = copy.copy(self)
         for name in _TABLES:
             setattr(twin, name, getattr(self, name).fork())
-        twin.frequent, twin.trust = copy.copy(self.frequent), Trust()
+        twin.frequent, twin.trust = copy.copy(self.frequent), MixtureWeights()
         twin.frequent.counts, twin.trust.tallies = self.frequent.counts.copy(), dict(self.trust.tallies)
         return twin
 
@@ -43,7 +43,7 @@ class RetrievalMemory:
         tensors = {
             **self.warmed.tensors,
             "frequent": torch.tensor(list(dict(self.frequent.counts).items()), dtype=torch.int64).reshape(-1, 2),
-            TRUST: torch.tensor(list(json.dumps(tallies).encode()), dtype=torch.uint8),
+            MIXTURE_WEIGHTS: torch.tensor(list(json.dumps(tallies).encode()), dtype=torch.uint8),
         }
         for name in _TABLES:
             tensors.update(pack(name, getattr(self, name).entries()))
@@ -54,5 +54,5 @@ class RetrievalMemory:
             getattr(self, name).fill(unpack(name, tensors))
         self.warmed = WarmedTable(tensors)
         self.frequent.add(dict(tensors["frequent"].tolist()))
-        tallies = json.loads(bytes(tensors[TRUST].tolist()))
+        tallies = json.loads(bytes(tensors[MIXTURE_WEIGHTS].tolist()))
         self.trust.tallies = {(tuple(situation), kind): (hits, trials) for situation, kind, hits, trials in tallies}

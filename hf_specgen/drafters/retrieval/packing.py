@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...core.top_k import Prediction
-from .tables import Context
+from ...core.top_k import TopK
+from .tables import NGram
 
 PARTS = ("contexts", "tokens", "probabilities")
 
 
-def pack(name: str, entries: Mapping[Context, Prediction]) -> dict[str, Tensor]:
+def pack(name: str, entries: Mapping[NGram, TopK]) -> dict[str, Tensor]:
     return {
         f"{name}.contexts": _packed_tokens(list(entries)),
         f"{name}.tokens": _packed_tokens([tokens for tokens, _ in entries.values()]),
@@ -22,16 +22,16 @@ def pack(name: str, entries: Mapping[Context, Prediction]) -> dict[str, Tensor]:
     }
 
 
-def unpack(name: str, tensors: Mapping[str, Tensor]) -> dict[Context, Prediction]:
+def unpack(name: str, tensors: Mapping[str, Tensor]) -> dict[NGram, TopK]:
     rows = zip(*(tensors[f"{name}.{part}"].tolist() for part in PARTS), strict=True)
-    return {unpadded(context): unpadded_prediction(tokens, shares) for context, tokens, shares in rows}
+    return {unpadded(context): unpadded_top_k(tokens, shares) for context, tokens, shares in rows}
 
 
 def unpadded(tokens: list[int]) -> tuple[int, ...]:
     return tuple([token - 1 for token in tokens if token])
 
 
-def unpadded_prediction(tokens: list[int], probabilities: list[float]) -> Prediction:
+def unpadded_top_k(tokens: list[int], probabilities: list[float]) -> TopK:
     real = unpadded(tokens)
     return real, tuple(probabilities[: len(real)])
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 
-from ...core.top_k import Prediction
+from ...core.top_k import TopK
 
-Context = tuple[int, ...]
+NGram = tuple[int, ...]
 
 
-def blend(parts: Iterable[tuple[float, Prediction]], keep: int) -> list[tuple[int, float]]:
+def blend(parts: Iterable[tuple[float, TopK]], keep: int) -> list[tuple[int, float]]:
     """The `keep` likeliest tokens of a weighted sum of predictions."""
     mixed: dict[int, float] = {}
     for weight, (tokens, probabilities) in parts:
@@ -20,7 +20,7 @@ def blend(parts: Iterable[tuple[float, Prediction]], keep: int) -> list[tuple[in
     return sorted(mixed.items(), key=itemgetter(1), reverse=True)[:keep]
 
 
-def as_prediction(pairs: list[tuple[int, float]]) -> Prediction:
+def as_top_k(pairs: list[tuple[int, float]]) -> TopK:
     return tuple([token for token, _ in pairs]), tuple([probability for _, probability in pairs])
 
 
@@ -34,17 +34,17 @@ class ContextTable:
     def __init__(self, lengths: tuple[int, ...], keep: int, rate: float, capacity: int) -> None:
         self.lengths = lengths
         self._keep, self._rate, self._half = keep, rate, capacity // 2
-        self._newer: dict[Context, Prediction] = {}
-        self._older: dict[Context, Prediction] = {}
+        self._newer: dict[NGram, TopK] = {}
+        self._older: dict[NGram, TopK] = {}
 
     def __len__(self) -> int:
         return len(self._newer) + len(self._older)
 
-    def entries(self) -> dict[Context, Prediction]:
+    def entries(self) -> dict[NGram, TopK]:
         """A copy, oldest first."""
         return self._older | self._newer
 
-    def fill(self, entries: dict[Context, Prediction]) -> None:
+    def fill(self, entries: dict[NGram, TopK]) -> None:
         """Start from the newest of these entries that fit."""
         items = list(entries.items())[-2 * self._half :]
         self._older, self._newer = dict(items[: self._half]), dict(items[self._half :])
@@ -55,7 +55,7 @@ class ContextTable:
         twin._newer = dict(self._newer)
         return twin
 
-    def matches(self, context: Context) -> list[Prediction]:
+    def matches(self, context: NGram) -> list[TopK]:
         """The entries for the suffixes of `context`, from the shortest up to the first unknown one."""
         found = []
         for length in self.lengths:
@@ -65,7 +65,7 @@ class ContextTable:
             found.append(entry)
         return found
 
-    def add(self, context: Context, news: Prediction) -> None:
+    def add(self, context: NGram, news: TopK) -> None:
         for length in self.lengths:
             if len(key := context[-length:]) < length:
                 break
@@ -75,14 +75,14 @@ class ContextTable:
             if known is None or known == news:
                 self._newer[key] = news
             else:
-                self._newer[key] = as_prediction(blend([(1 - self._rate, known), (self._rate, news)], self._keep))
+                self._newer[key] = as_top_k(blend([(1 - self._rate, known), (self._rate, news)], self._keep))
 
 
 class FrequentTokens:
     """The commonest tokens of all text so far: the guess of last resort."""
 
     def __init__(self, keep: int) -> None:
-        self.prediction: Prediction = ((), ())
+        self.prediction: TopK = ((), ())
         self._keep = keep
         self.counts: Counter[int] = Counter()
 

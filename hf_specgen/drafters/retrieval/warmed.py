@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...core.top_k import Prediction
-from .packing import PARTS, pack, unpadded, unpadded_prediction
-from .tables import Context
+from ...core.top_k import TopK
+from .packing import PARTS, pack, unpadded, unpadded_top_k
+from .tables import NGram
 
 NAME = "warmed"
 
@@ -22,7 +22,7 @@ class WarmedTable:
         self._longest = contexts.shape[1]
 
     @classmethod
-    def of(cls, entries: Mapping[Context, Prediction]) -> "WarmedTable":
+    def of(cls, entries: Mapping[NGram, TopK]) -> "WarmedTable":
         return cls(pack(NAME, entries))
 
     @property
@@ -32,8 +32,8 @@ class WarmedTable:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def longest_match(self, context: Context) -> tuple[int, Prediction]:
+    def longest_match(self, context: NGram) -> tuple[int, TopK]:
         for length in range(min(self._longest, len(context)), 0, -1):
             if (row := self._rows.get(context[-length:])) is not None:
-                return length, unpadded_prediction(self._tokens[row].tolist(), self._probabilities[row].tolist())
+                return length, unpadded_top_k(self._tokens[row].tolist(), self._probabilities[row].tolist())
         return 0, ((), ())

@@ -1,14 +1,14 @@
 """How often each kind of evidence is right, learned from the tokens that are emitted."""
 
-from ...core.top_k import Prediction
+from ...core.top_k import TopK
 
-Evidence = dict[str, Prediction]  # by kind
-Situation = tuple[int, ...]
+Sources = dict[str, TopK]  # by kind
+Bucket = tuple[int, ...]
 PRIOR_TRIALS = 4.0
 MOST_TRIALS = 256.0  # older experience fades, so the rates follow a change of task or temperature
 
 
-class Trust:
+class MixtureWeights:
     """The weights of a mixture of predictions, fitted by online expectation-maximisation.
 
     There is one set for each situation, since a short match deserves less trust beside a long one.
@@ -16,9 +16,9 @@ class Trust:
     """
 
     def __init__(self) -> None:
-        self.tallies: dict[tuple[Situation, str], tuple[float, float]] = {}  # hits and trials
+        self.tallies: dict[tuple[Bucket, str], tuple[float, float]] = {}  # hits and trials
 
-    def weigh(self, situation: Situation, evidence: Evidence, prior: float) -> list[tuple[float, Prediction]]:
+    def weigh(self, situation: Bucket, evidence: Sources, prior: float) -> list[tuple[float, TopK]]:
         """`prior` is the assumed chance that any of the evidence is right, until counts take over."""
         start = PRIOR_TRIALS * prior / max(len(evidence), 1)
         weighed = []
@@ -27,7 +27,7 @@ class Trust:
             weighed.append(((hits + start) / (trials + PRIOR_TRIALS), prediction))
         return weighed
 
-    def learn(self, situation: Situation, evidence: Evidence, prior: float, token: int) -> None:
+    def learn(self, situation: Bucket, evidence: Sources, prior: float, token: int) -> None:
         shares = [
             weight * probabilities[tokens.index(token)] if token in tokens else 0.0
             for weight, (tokens, probabilities) in self.weigh(situation, evidence, prior)

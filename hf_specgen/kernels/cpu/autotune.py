@@ -15,7 +15,7 @@ from . import host
 from .linear import PREFETCHES, linear
 
 Route = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-RACED_ROWS = (1, 4, 16, 64, 256)
+TUNED_ROWS = (1, 4, 16, 64, 256)
 OURS = {"kernel", "paired"}
 HANDICAP = 1.1  # a rival must beat our kernels by more than timing noise
 HOPELESS = 3.0
@@ -84,10 +84,10 @@ def best_prefetch(all_weights: Sequence[Tensor], lanes: int) -> str:
 
 
 def race(all_weights: Sequence[Tensor], routes: dict[str, Route]) -> list[str]:
-    """The winner for each of `RACED_ROWS`, on the model's own weights."""
+    """The winner for each of `TUNED_ROWS`, on the model's own weights."""
     groups = _warm_groups(all_weights, [routes[name] for name in routes.keys() & {*OURS, "prepacked"}])
     winners, running, turns = [], dict(routes), count()
-    for rows in RACED_ROWS:
+    for rows in TUNED_ROWS:
         seconds = _typical_seconds(groups, running, rows, 4 if rows <= 16 else 1, turns)
         typical = {name: one * (1 if name in OURS else HANDICAP) for name, one in seconds.items()}
         winners.append(min(typical, key=typical.__getitem__))

@@ -12,8 +12,7 @@ from transformers import AttentionInterface
 
 from ...core.operators import Operators
 from ...utils import disk_cache
-from . import attention, host, linear, norm
-from . import autotune as routes
+from . import attention, autotune, host, linear, norm
 
 FEW_QUERIES = 12  # beyond this, the matrix products of SDPA are faster
 _sdpa = AttentionInterface()["sdpa"]
@@ -22,7 +21,7 @@ _sdpa = AttentionInterface()["sdpa"]
 class CpuOperators(Operators):
     """Stand-ins for a model's linear layers, its RMS norms and its SDPA attention."""
 
-    def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, routes.Route], names: list[str]) -> None:
+    def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, autotune.Route], names: list[str]) -> None:
         self._dtype, self._lanes, self._routes = dtype, lanes, [available[name] for name in names]
         # Where the product is widened even for long inputs, 16-bit arithmetic is emulated.
         emulated = dtype != torch.float32 and names[-1] in ("kernel", "widened")
@@ -37,7 +36,7 @@ class CpuOperators(Operators):
         layers: list[Any] = [module for module in model.modules() if _is_plain_linear(module, dtype, lanes)]
         resident = [layer.weight for layer in layers if not layer.weight.is_meta]
         if not layers:
-            return cls(dtype, lanes, {"stock": nn.functional.linear}, ["stock"] * len(routes.RACED_ROWS))
+            return cls(dtype, lanes, {"stock": nn.functional.linear}, ["stock"] * len(autotune.TUNED_ROWS))
         prepack = prepack and len(resident) == len(layers)  # offloaded weights would be packed anew in every pass
         shapes = sorted((*layer.weight.shape, layer.weight.is_meta) for layer in layers)
         key = [str(dtype), lanes, shapes, host.source_digest()]
@@ -47,14 +46,14 @@ class CpuOperators(Operators):
 
         with host.kernel_threads():
             prefetch = disk_cache.remembered(
-                "prefetch", key, lambda: routes.best_prefetch(weights(), lanes), valid=linear.PREFETCHES.__contains__
+                "prefetch", key, lambda: autotune.best_prefetch(weights(), lanes), valid=linear.PREFETCHES.__contains__
             )
-            available = routes.available_routes(dtype, lanes, prepack, prefetch)
+            available = autotune.available_routes(dtype, lanes, prepack, prefetch)
             winners = disk_cache.remembered(
                 "linear",
                 [*key, sorted(available)],
-                lambda: routes.race(weights(), available),
-                valid=lambda names: len(names) == len(routes.RACED_ROWS) and set(names) <= set(available),
+                lambda: autotune.race(weights(), available),
+                valid=lambda names: len(names) == len(autotune.TUNED_ROWS) and set(names) <= set(available),
             )
         return cls(dtype, lanes, available, winners)
 
@@ -63,7 +62,7 @@ class CpuOperators(Operators):
 
     def usable(self) -> bool:
         for route in set(self._routes):
-            if isinstance(route, routes.Prepacked):
+            if isinstance(route, autotune.Prepacked):
                 route.drop_stale()
         return host.vector_lanes() is not None
 
@@ -106,7 +105,9 @@ class CpuOperators(Operators):
                 and input.shape[-1] == features
                 and input.is_cpu
             ):
-                return by_rows[bisect_left(routes.RACED_ROWS, input.numel() // features, hi=last)](input, weight, bias)
+                return by_rows[bisect_left(autotune.TUNED_ROWS, input.numel() // features, hi=last)](
+                    input, weight, bias
+                )
             return nn.functional.linear(input, weight, bias)
 
         return forward

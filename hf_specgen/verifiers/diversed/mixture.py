@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessor
 
-from ...runner.cached_lm import Follower
+from ...runner.cached_lm import CachedLM
 
 BANNED = -1e4  # some processors ban with a huge finite number
 
@@ -28,7 +28,7 @@ class EnsembleLogitsProcessor(LogitsProcessor):
     def __init__(self, draft_model: Any, weight: float = 0.5, attention_mask: Tensor | None = None) -> None:
         if not isinstance(draft_model, GenerationMixin) or draft_model.config.is_encoder_decoder:
             raise TypeError(f"`draft_model` must be a loaded decoder-only model, not a {type(draft_model).__name__}.")
-        self.weight, self._draft = checked_weight(weight), Follower(draft_model, attention_mask)
+        self.weight, self._draft = checked_weight(weight), CachedLM(draft_model, attention_mask)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         logits = self._draft.next_logits(input_ids)[:, : scores.shape[1]].to(scores)

@@ -12,16 +12,16 @@ from ...checkpoints import Contents, Savable, TargetIdentity, check_made_for, re
 from ...checkpoints.networks import saved_network
 from ...checkpoints.published import Checkpoint
 from ...checkpoints.published.diversed import HEAD, read_ensemble_head
-from ...core import draft_sampling as drawing
-from ...core.draft_sampling import Drawing, Scheme
+from ...core import draft_sampling
+from ...core.draft_sampling import DraftSampling, Scheme
 from ...core.stats import Totals
-from ...core.tree import Draw
-from ...engine.sampler import Cohort, final_warpers, warpers_among
+from ...core.tree import DraftDistribution
+from ...engine.sampler import Sampler, final_warpers, warpers_among
 from ...hf.config import layer_count
 from ...hf.generate_call import Call
 from ...hf.pretrained import check_hub_options, file_finder
 from ...networks.ensemble_head import EnsembleHead, head_features
-from ...runner import Target
+from ...runner import ModelRunner
 from ..base import Scored, Verifier
 from ..rejection import reject_in_turn
 from .mixture import BANNED, checked_weight, mix
@@ -110,7 +110,7 @@ class EnsembleVerifier(Verifier, Savable):
                 f"The head in {self._source!r} reads {config}, not {draft_width} and {width}: "
                 "use the pair that it was trained for."
             )
-        if model.config.is_encoder_decoder or not Target(model).can_tap([layer_count(model)]):
+        if model.config.is_encoder_decoder or not ModelRunner(model).returns_hidden_states([layer_count(model)]):
             raise ValueError(f"A head cannot read this {type(model).__name__}'s last states: use a fixed `weight`.")
 
     def for_call(self, call: Call, stats: Totals) -> Verifier:
@@ -119,17 +119,17 @@ class EnsembleVerifier(Verifier, Savable):
         own, scheme = copy.copy(self), _scheme(call)
         own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
         name = f"ensemble {self.weight or self._source} {scheme}"
-        own.drawing = Drawing(name, scheme, own._warp, with_states=self._head is not None)
+        own.drawing = DraftSampling(name, scheme, own._warp, with_states=self._head is not None)
         return own
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Cohort) -> list[int]:
+    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
         assert self.drawing is not None
         logits, is_greedy, tokens = scored.logits_at(nodes), self.drawing.scheme == "top", []
         unwarped, scores = cohort.process_in_two(logits)
         for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
             target_probs = scores[member].softmax(dim=-1)
-            if (draw := tree.draws.get(node)) is None or cohort.pads(member):
-                tokens.append(int(scores[member].argmax()) if is_greedy else drawing.pick(target_probs))
+            if (draw := tree.distributions.get(node)) is None or cohort.pads(member):
+                tokens.append(int(scores[member].argmax()) if is_greedy else draft_sampling.pick(target_probs))
                 continue
             draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
             state = None if scored.states is None else scored.states[member, node]
@@ -145,7 +145,7 @@ class EnsembleVerifier(Verifier, Savable):
         return tokens
 
     def _weight_at(
-        self, draw: Draw, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
+        self, draw: DraftDistribution, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
     ) -> tuple[float, Tensor | None]:
         if self.weight is not None:
             return self.weight, None
@@ -154,7 +154,7 @@ class EnsembleVerifier(Verifier, Savable):
         features = head_features(draw.state, target_state, draft_probs, target_probs)
         return self._head(features).nan_to_num(1.0).item(), features
 
-    def _processed(self, draw: Draw, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
+    def _processed(self, draw: DraftDistribution, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
         """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""
         change = (unwarped - logits.to(unwarped)).where(unwarped >= BANNED, -torch.inf)
         if not change.any():

@@ -5,7 +5,7 @@ import torch
 from transformers import Cache, DynamicCache, StaticCache, cache_utils
 
 import hf_specgen
-from hf_specgen.hf import generate_call as stock
+from hf_specgen.hf import generate_call
 from hf_specgen.runner import capabilities
 
 from ...support.releases import CACHE, is_before
@@ -75,7 +75,7 @@ def test_a_quantised_cache_runs_plain(oracle, llama):
 
 def test_an_offloaded_cache_is_refused(llama):
     """Offloading needs a GPU, so only the decision is tested."""
-    call = stock.prepare_own_call(llama, [5, 6], None)
+    call = generate_call.prepare_own_call(llama, [5, 6], None)
     call.cache.offloading = True
     with pytest.raises(capabilities.Unsupported, match="offloaded"):
         capabilities.check_call(call)

@@ -8,7 +8,7 @@ import hf_specgen
 from hf_specgen.core.cost import PassCost
 from hf_specgen.drafters.base import DraftState
 from hf_specgen.engine.scheduler import MeasuredBudget
-from hf_specgen.runner.model_runner import Target
+from hf_specgen.runner.model_runner import ModelRunner
 
 from ...support.networks import network_drafter
 from ...support.oracle import DRAFTERS
@@ -80,7 +80,7 @@ def steady_machine(monkeypatch):
     def settle_steadily(budget, width, gained, *_):
         settle(budget, width, gained, 0.0, 0.0, cost.of_widths(width, 1, 0)[-1])
 
-    monkeypatch.setattr(Target, "pass_cost", lambda *_: cost)
+    monkeypatch.setattr(ModelRunner, "pass_cost", lambda *_: cost)
     monkeypatch.setattr(MeasuredBudget, "settle", settle_steadily)
 
 

@@ -93,7 +93,7 @@ def test_every_branch_is_fused_as_in_the_paper(target, dflash, tmp_path, layout)
     for ids, found in rounds:
         context = network.read(features(target, ids[:, :-1], drafter.taps)[0], 0)
         block = Blocks(context, 0, torch.tensor([ids.shape[1] - 1]), ids[0, -1:])
-        long = target.lm_head(network([block], drafter.borrowed)[0])
+        long = target.lm_head(network([block], drafter.shared)[0])
         for path, children in found.items():
             fused = long[len(path)] + (alpha[len(path) - 1] * short(path) - beta * PRIOR if path else 0)
             assert_offered(children, fused[DRAFT_TOKENS], DRAFT_TOKENS)

@@ -6,8 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hf_specgen.kernels import reference
-from hf_specgen.kernels.cpu import attention, host, linear, norm
-from hf_specgen.kernels.cpu import autotune as routes
+from hf_specgen.kernels.cpu import attention, autotune, host, linear, norm
 
 from ...support.tiny import tiny_model
 
@@ -121,16 +120,16 @@ def test_layouts_that_the_kernels_cannot_read_are_refused():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_route_computes_the_same(dtype, monkeypatch):
-    monkeypatch.setattr(routes, "WIDENED_NUMBERS", 64 * 20)
+    monkeypatch.setattr(autotune, "WIDENED_NUMBERS", 64 * 20)
     inputs, weight, bias = normal(0, dtype, 1, 5, 64), normal(1, dtype, 50, 64), normal(2, dtype, 50)
-    for route in routes.available_routes(dtype, 8, prepack=True).values():
+    for route in autotune.available_routes(dtype, 8, prepack=True).values():
         torch.testing.assert_close(
             route(inputs, weight, bias), reference.linear(inputs, weight, bias).to(dtype), atol=0.02, rtol=0.02
         )
 
 
 def test_a_packed_copy_follows_its_weight():
-    packed, inputs, weight = routes.Prepacked(), torch.ones(2, 64), normal(0, torch.float32, 50, 64)
+    packed, inputs, weight = autotune.Prepacked(), torch.ones(2, 64), normal(0, torch.float32, 50, 64)
     packed(inputs, weight, None)
     weight.data += 1
     packed.drop_stale()
@@ -138,6 +137,6 @@ def test_a_packed_copy_follows_its_weight():
 
 
 def test_the_race_picks_the_fastest_route_for_each_size(monkeypatch):
-    monkeypatch.setattr(routes, "_time", lambda route, _weight, rows: route(rows))
+    monkeypatch.setattr(autotune, "_time", lambda route, _weight, rows: route(rows))
     costs = {"kernel": lambda rows: 1 + rows, "stock": lambda rows: 1.9 * rows, "widened": lambda rows: 30 + rows / 4}
-    assert routes.race([torch.zeros(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]
+    assert autotune.race([torch.zeros(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]
