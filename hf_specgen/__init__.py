@@ -15,8 +15,9 @@ from .hf import versions as _versions  # noqa: F401
 from .api.generation import FallbackWarning
 from .api.generation import install_hook as _install_hook
 from .api.loading import load_drafter
+from .api.pickles import install_aliases as _install_aliases
+from .drafters.custom import NextTokenDrafter
 from .drafters.dels.fusion import LongShortFusion
-from .drafters.next_token import NextTokenDrafter
 from .utils.version import __version__ as __version__
 from .verifiers import EnsembleVerifier, optimal_acceptance
 from .verifiers.diversed import EnsembleLogitsProcessor
@@ -49,4 +50,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+_install_aliases()
 _install_hook()

@@ -7,6 +7,10 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
+from hf_specgen.core.cost import PassCost
+from hf_specgen.engine.scheduler import MeasuredScheduler, Timing
+from hf_specgen.runner import ModelRunner
+
 from .support.tiny import tiny_model
 
 settings.register_profile(
@@ -68,3 +72,19 @@ def saved_llama(tmp_path_factory, llama, tokenizer):
     llama.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def steady_machine(monkeypatch):
+    """The scheduler is given fixed timings: on a busy machine it may rightly decide not to draft."""
+    cost, update = PassCost([1, 64], [1.0, 1.5], 0, 0), MeasuredScheduler.update
+
+    def update_steadily(scheduler, results, _timing):
+        update(
+            scheduler,
+            results,
+            Timing(0.0, 0.0, cost.by_drafts(sum(size - 1 for size, _ in results), len(results), 0)[-1]),
+        )
+
+    monkeypatch.setattr(ModelRunner, "pass_cost", lambda *_: cost)
+    monkeypatch.setattr(MeasuredScheduler, "update", update_steadily)

@@ -1,4 +1,4 @@
-"""The one hook on Transformers: a wrapper on `generate` that sends our drafters to our loop."""
+"""The one hook on Transformers: a wrapper on `generate` that sends calls with our drafters to our engine."""
 
 import functools
 import inspect
@@ -11,14 +11,16 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from ..core.stats import Speculation
-from ..drafters.base import Drafter, Proposer
-from ..drafters.next_token import our_drafter
-from ..drafters.sampled import DrawnDrafts
-from ..engine.engine import Loop
+from ..drafters.base import Drafter
+from ..drafters.custom import our_drafter
+from ..engine import Engine
 from ..hf import generate_call
 from ..hf.config import layer_count
-from ..runner import ModelRunner, Unsupported
+from ..runner import Unsupported
+from ..runner.flat_batch import NeedsPadding
 from ..verifiers import Verifier, resolve_verifier
+from .engines import open_engine
+from .rows import Rows
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _DRAFTER_POSITION = _PARAMETERS.index("assistant_model")
@@ -58,25 +60,23 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
         if drafter.first_fallback_for(reason):
             warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
 
-    def decode(call: generate_call.Call) -> Any:
+    def decode(call: generate_call.Call, allow_flat: bool = True) -> Any:
         rule = verifier.for_call(call, stats)
-        proposer = _proposer(drafter, rule, model)
-        target = ModelRunner(model, drafter.settings.kernels, drafter.settings.prepack)
+        if rule.draft_sampling is not None:
+            drafter.check_can_sample()
+            rule.check(model, drafter.hidden_size)
         try:
-            session = target.open(call, drafter.exit_layer)
+            engine = open_engine(model, drafter, call, allow_flat)
         except Unsupported as obstacle:
             note_fallback(str(obstacle))
             output = generate_call.decode_plainly(call)
             _count_plain_steps(stats, model, output, call.input_ids.shape[1])
             return output
-        if drafter.taps:
-            session.tap(drafter.taps)
-        if rule.drawing is not None and rule.drawing.with_states:
-            session.tap_last()
-        stats.lossless = rule.lossless
-        budget = drafter.new_budget(lambda: target.pass_cost(call))
-        output = Loop(call, session, proposer, budget, rule, stats).run()
-        if session.watch.saw_change:
+        try:
+            output = _run(call, engine, rule, stats)
+        except NeedsPadding:
+            return decode(call, allow_flat=False)
+        if engine.batch.watch.saw_change:
             note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
         return output
 
@@ -92,12 +92,27 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
     return output
 
 
-def _proposer(drafter: Drafter, verifier: Verifier, model: Any) -> Proposer:
-    if verifier.drawing is None:
-        return drafter
-    drawn = DrawnDrafts(drafter, verifier.drawing)
-    verifier.check(model, drafter.hidden_size)
-    return drawn
+def _run(call: generate_call.Call, engine: Engine, verifier: Verifier, stats: Speculation) -> Any:
+    """Add the call's rows to the engine, and step it until they have all ended."""
+    batch, rounds = engine.batch, []
+    with engine:
+        if verifier.draft_sampling is not None and verifier.draft_sampling.needs_hidden_states:
+            batch.capture_last_states()
+        batch.prefill()
+        rows = Rows(call, engine, verifier)
+        while not engine.is_idle:
+            if (new := engine.step()).tokens:  # the chunks of a prefill count as one pass
+                rounds.append(new)
+            rows.after_step()
+        sequences = rows.result()
+        cache = batch.close(sequences)
+    for one in rows.kept_of(rounds):
+        stats.record(one)
+    stats.lossless, stats.layer_passes, stats.in_step = verifier.lossless, batch.layer_passes, rows.in_step
+    if call.streamer is not None:
+        call.streamer.end()
+    sampler = rows.sequences[0].sampler  # scores and logits are only kept when all rows share it
+    return generate_call.build_output(call, sequences, sampler.scores, sampler.logits, batch.hidden_states, cache)
 
 
 def _callers_level() -> int:

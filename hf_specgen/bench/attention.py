@@ -8,28 +8,28 @@ import torch
 from torch import Tensor
 
 from ..kernels import reference
-from ..kernels.triton.sample import Heads, Sample, race
+from ..kernels.samples import Heads, Sample, time_in_turns
 
 logger = logging.getLogger(__name__)
-OURS, SDPA, FLEX = RIVALS = ("Triton", "SDPA", "FlexAttention")
+OURS, SDPA, FLEX = KERNELS = ("Triton", "SDPA", "FlexAttention")
 
 
 class Result(NamedTuple):
-    seconds: dict[str, float]  # of the rivals that ran
+    seconds: dict[str, float]  # of the kernels that ran
     errors: dict[str, float]  # the largest difference from float64
 
 
 def compare(kind: Heads, batch: int, context: int, nodes: int, turns: int) -> Result:
     """Rows are unequal, down to half of `context`."""
     sample = Sample.of(kind, [context - row * context // (2 * batch) for row in range(batch)], nodes)
-    rivals: dict[str, Callable[[], Tensor]] = {OURS: sample.ours, SDPA: sample.stock}
+    kernels: dict[str, Callable[[], Tensor]] = {OURS: sample.triton, SDPA: sample.stock}
     try:
-        rivals[FLEX] = _flex(sample)
+        kernels[FLEX] = _flex(sample)
     except Exception as error:  # it needs a compiler, and takes only some head sizes
         logger.warning("Leaving out %s: %s", FLEX, str(error).strip().partition("\n")[0])
     exact = reference.attention(sample.query, sample.key, sample.value, sample.mask, sample.scale)
-    errors = {name: (run() - exact).abs().max().item() for name, run in rivals.items()}
-    return Result(race(rivals, kind.device, turns, calls=20 if kind.device.type == "cuda" else 1), errors)
+    errors = {name: (run() - exact).abs().max().item() for name, run in kernels.items()}
+    return Result(time_in_turns(kernels, kind.device, turns, calls=20 if kind.device.type == "cuda" else 1), errors)
 
 
 def _flex(sample: Sample) -> Callable[[], Tensor]:

@@ -9,7 +9,9 @@ from typing import Any
 from torch import nn
 
 from ..core.tree import Tree
-from ..runner.batch import Batch
+from ..runner import Batch
+from ..runner.batch import Nodes
+from ..runner.flat_batch import FlatBatch
 from ..runner.padded_batch import PaddedBatch
 
 LINEAR, HEAD, ATTENTION, CACHE, NORMS, REST = PARTS = (
@@ -23,24 +25,24 @@ LINEAR, HEAD, ATTENTION, CACHE, NORMS, REST = PARTS = (
 
 
 class Breakdown:
-    """Puts clocks into the view of a session, which is of no other use afterwards. A part excludes those inside it."""
+    """Puts timers into a batch's view, which then serves nothing else. A part's time excludes the parts in it."""
 
-    def __init__(self, session: Batch) -> None:
-        self._session = session
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self._seconds: dict[str, float] = defaultdict(float)
         self._inside = 0.0
-        head = session.model.get_output_embeddings()
-        for module in session.model.modules():
+        head = batch.model.get_output_embeddings()
+        for module in batch.model.modules():
             if part := HEAD if module is head else _part(module):
                 vars(module)["forward"] = partial(self._timed, part, module.forward)
-        layers: Any = session.layers if isinstance(session, PaddedBatch) else ()
+        layers: Any = batch.layers if isinstance(batch, FlatBatch | PaddedBatch) else ()
         for layer in layers:
             vars(layer)["update"] = partial(self._timed, CACHE, layer.update)
 
     def of_pass(self, tree: Tree) -> dict[str, float]:
         self._seconds.clear()
-        self._timed(REST, self._session.score, [tree])
-        self._session.keep([[]])
+        self._timed(REST, self._batch.run, {0: Nodes.all(tree)})
+        self._batch.commit({0: []})
         return {part: self._seconds[part] for part in PARTS}
 
     def _timed(self, part: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

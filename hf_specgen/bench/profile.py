@@ -16,6 +16,7 @@ from ..core.tree import Tree
 from ..hf.chat import encode, generate_arguments
 from ..hf.config import position_limit
 from ..runner import ModelRunner
+from ..runner.batch import Nodes
 from ..runner.probe import sample_tokens
 from .breakdown import PARTS, Breakdown
 from .prompts import BUILT_IN, read_questions, sample_questions
@@ -43,7 +44,7 @@ class Profile:
     read_seconds: float
     operations_per_second: dict[str, float]
     passes: dict[int, float]  # seconds, by tokens
-    parts: dict[int, dict[str, float]]  # the same with clocks inside, which add a little
+    parts: dict[int, dict[str, float]]  # the same with timers inside, which add a little
 
 
 @torch.no_grad()
@@ -54,17 +55,17 @@ def profile_passes(model: Any, context: int, prepack: bool) -> Profile:
         raise ValueError("Profiling needs an x86 processor with AVX2, as the kernels do: use `hf-specgen bench`.")
     if context + max(SIZES) > position_limit(model):
         raise ValueError(f"`--context` must be at most {position_limit(model) - max(SIZES)} for this model.")
-    target, tokens = ModelRunner(model, prepack=prepack), sample_tokens(model, context + max(SIZES))
-    if obstacle := "it has an encoder" if model.config.is_encoder_decoder else target.warm_up(timed=False):
+    runner, tokens = ModelRunner.of(model, prepack=prepack), sample_tokens(model, context + max(SIZES))
+    if obstacle := "it has an encoder" if model.config.is_encoder_decoder else runner.warm_up(timed=False):
         raise ValueError(f"This model cannot be profiled, since {obstacle}: use `hf-specgen bench`.")
-    session, breakdown = target.open_own(tokens[:context]), Breakdown(target.open_own(tokens[:context]))
+    batch, breakdown = runner.open_prefilled(tokens[:context]), Breakdown(runner.open_prefilled(tokens[:context]))
     weights = _weights_of_a_pass(model)
 
     def whole(tree: Tree) -> float:
         start = perf_counter()
-        session.score([tree])
+        batch.run({0: Nodes.all(tree)})
         seconds = perf_counter() - start
-        session.keep([[]])
+        batch.commit({0: []})
         return seconds
 
     trees = {size: Tree.chain(tokens[context:][:size]) for size in SIZES}

@@ -29,7 +29,7 @@ class Setting:
 
     def __call__(self, mixing: Mixing) -> None:
         self.mixed += 1
-        self.chances += mixing.chance
+        self.chances += mixing.acceptance
         self.distance += total_variation(mixing.target_probs, mixing.draft_probs).item()
 
     @property

@@ -36,7 +36,7 @@ def _by_method(records: Sequence[Record]) -> dict[str, dict[str, Any]]:
 
 
 def _summary(records: Sequence[Record]) -> dict[str, Any]:
-    """Rates are total tokens over total time, so a short answer cannot tip them."""
+    """Rates are total tokens over total time, so a short answer cannot distort them."""
     tokens, seconds = sum(record.tokens for record in records), sum(record.seconds for record in records)
     waiting = sum(record.first_token_seconds for record in records)
     equal = [same for record in records for same in record.equal]
@@ -46,7 +46,8 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
         "calls": len(records),
         "tokens": tokens,
         "tokens_per_pass": tokens / sum(record.passes for record in records),
-        "decoding_rate": (tokens - len(equal)) / (seconds - waiting),
+        "tokens_per_row_pass": tokens / sum(record.row_passes or record.passes for record in records),
+        "decoding_rate": (tokens - len(equal) - sum(record.prefill_tokens for record in records)) / (seconds - waiting),
         "first_token_seconds": waiting / len(records),
         "whole_call_rate": tokens / seconds,
         "peak_bytes": max((record.peak_bytes for record in records if record.peak_bytes), default=None),
@@ -96,7 +97,7 @@ def report_table(report: dict[str, Any]) -> Table:
         for name, row in methods.items():
             table.add_row(
                 Text(f"  {shown(name)}"),
-                f"{row['tokens_per_pass']:.2f}",
+                f"{row['tokens_per_row_pass']:.2f}",
                 f"{row['decoding_rate']:.2f}",
                 f"{row['decoding_rate'] / plain_rate:.2f}×" if plain_rate else "-",
                 f"{row['first_token_seconds']:.2f}",

@@ -35,9 +35,11 @@ class Record:
     layer_passes: int = 0
     early_agreed: int = 0
     early_compared: int = 0
-    drawn_positions: int = 0  # where a lossless rule judged drawn drafts
+    drawn_positions: int = 0  # where a lossless rule judged sampled drafts
     accepted_positions: int = 0
     optimal_positions: float = 0.0  # how many the best possible rule would be expected to accept
+    row_passes: int = 0  # pairs of a row and a pass that gave it tokens; 0 if that is the same as `passes`
+    prefill_tokens: int = 0  # emitted while the prompts of other rows were still being read
 
 
 @dataclass(frozen=True)
@@ -132,4 +134,6 @@ class Workload:
             drawn_positions=drawn,
             accepted_positions=accepted,
             optimal_positions=optimal,
+            row_passes=own.row_passes,
+            prefill_tokens=own.prefill_tokens,
         )

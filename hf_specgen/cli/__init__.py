@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..api.loading import UnknownOptionError
+from ..api.sources import UnknownOptionError
 from ..utils.version import __version__
 from . import bench, bench_attention, export, generate, profile, train
 

@@ -37,15 +37,15 @@ def run(options: argparse.Namespace) -> int:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not interpreted and not torch.cuda.is_available():
         raise ValueError("This benchmark needs a CUDA device: for a CPU, use `hf-specgen profile`.")
-    from ..bench.attention import OURS, RIVALS, Heads, compare
+    from ..bench.attention import KERNELS, OURS, Heads, compare
 
     device = torch.device("cpu" if interpreted else "cuda")
     kind = Heads(device, getattr(torch, options.dtype), options.heads, options.key_heads, options.head_size)
-    table = plain_table(["context", "nodes", *(f"{name}\n{unit}" for name in RIVALS for unit in ("µs", "error"))])
+    table = plain_table(["context", "nodes", *(f"{name}\n{unit}" for name in KERNELS for unit in ("µs", "error"))])
     table.add_column("gain on\nthe better", justify="right")
     for context, nodes in product(options.contexts, options.nodes):
         seconds, errors = compare(kind, options.batch_size, context, nodes, options.turns)
-        cells = [(f"{1e6 * seconds[name]:.0f}", f"{errors[name]:.0e}") if name in seconds else "--" for name in RIVALS]
+        cells = [(f"{1e6 * seconds[name]:.0f}", f"{errors[name]:.0e}") if name in seconds else "--" for name in KERNELS]
         gain = min(time for name, time in seconds.items() if name != OURS) / seconds[OURS]
         table.add_row(str(context), str(nodes), *(cell for pair in cells for cell in pair), f"{gain:.2f}×")
     console = Console(highlight=False, markup=False)

@@ -1,59 +1,62 @@
-"""How a verifier wants its drafts drawn, and the random choices that drafters and verifiers make."""
+"""How a verifier wants its drafts to be sampled, and the random choices that drafters and verifiers make."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from .tree import DraftDistribution, Tree
 
-# All children drawn without replacement; the likeliest ones and one drawn; or the likeliest alone.
+# A node's children are all sampled without replacement; or are the likeliest tokens and one sampled token; or are
+# only the likeliest tokens.
 Scheme = Literal["without-replacement", "greedy", "top"]
 
 
-def flip(chance: float) -> bool:
-    return torch.rand(()).item() < chance
+def bernoulli(probability: float, generator: Generator | None = None) -> bool:
+    device = "cpu" if generator is None else generator.device
+    return torch.rand((), generator=generator, device=device).item() < probability
 
 
-def pick(weights: Tensor) -> int:
-    support = weights.nonzero()[:, 0]  # after top-k, far quicker than one random number for every token
-    return int(support[torch.multinomial(weights[support], 1)])
+def categorical(weights: Tensor, generator: Generator | None = None) -> int:
+    weights = weights if generator is None else weights.to(generator.device)
+    support = weights.nonzero()[:, 0]  # after top-k, this is far quicker than a random number for every token
+    return int(support[torch.multinomial(weights[support], 1, generator=generator)])
 
 
 @dataclass(frozen=True)
 class DraftSampling:
-    name: str  # of the rule, whose acceptance is learned apart from the others'
+    name: str  # of the verifier's rule; acceptance rates are learned for each rule separately
     scheme: Scheme
-    warp: Callable[[Tensor], Tensor]
+    warp: Callable[[Tensor], Tensor]  # applies the call's temperature, top-k and the like to logits
     branches: bool = True
-    with_states: bool = False
+    needs_hidden_states: bool = False
 
     def children(
-        self, logits: Tensor, probs: Tensor, count: int, state: Tensor | None
+        self, logits: Tensor, probs: Tensor, count: int, hidden_state: Tensor | None, generator: Generator | None = None
     ) -> tuple[list[int], DraftDistribution]:
-        """Exactly `count` different tokens. Where the distribution runs out, the next likeliest are chosen."""
+        """Exactly `count` different tokens. If fewer can be sampled, the next likeliest make up the number."""
         chosen = count if self.scheme == "top" else count - 1 if self.scheme == "greedy" else 0
         tokens, left = logits.topk(chosen).indices.tolist() if chosen else [], probs.clone()
         left[tokens] = 0
         while len(tokens) < count and left.any():
-            tokens.append(pick(left))
+            tokens.append(categorical(left, generator))
             left[tokens[-1]] = 0
-        draw = DraftDistribution(logits, probs, tokens[chosen:], state)
+        distribution = DraftDistribution(logits, probs, tokens[chosen:], hidden_state)
         if len(tokens) < count:
             tokens += [token for token in logits.topk(count).indices.tolist() if token not in tokens]
-        return tokens[:count], draw
+        return tokens[:count], distribution
 
 
-def trials(tree: Tree, parent: int) -> Iterator[tuple[int, Tensor]]:
-    """Each child, drawn ones first, with the distribution that it really came from."""
-    if (draw := tree.distributions.get(parent)) is None:
+def children_with_probs(tree: Tree, parent: int) -> Iterator[tuple[int, Tensor]]:
+    """Each child, sampled ones first, with the distribution that it really came from."""
+    if (distribution := tree.distributions.get(parent)) is None:
         return
     children = {tree.tokens[node]: node for node in tree.children(parent)}
-    chosen, left = [token for token in children if token not in draw.drawn], draw.probs.clone()
+    chosen, left = [token for token in children if token not in distribution.sampled], distribution.probs.clone()
     left[chosen] = 0
-    for token in draw.drawn:
+    for token in distribution.sampled:
         yield children[token], left / left.sum()
         left[token] = 0
     for token in chosen:

@@ -1,32 +1,38 @@
-"""What a kind of hardware offers to a view of a model."""
+"""The faster operators that a kind of hardware offers to a view of a model."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
+from .layout import Layout
 
-class Operators(ABC):
-    """Use them inside `running()`."""
 
-    @abstractmethod
-    def attention_name(self, config: Any) -> str | None:
-        """Our entry in Transformers' attention interface, if it can replace the backend that `config` names."""
+class Operators:
+    """Use them inside `running()`. Wherever a method returns None, the model's own operator runs."""
 
     def forward_for(self, module: Any) -> Callable[..., Any] | None:
-        """A faster `forward` for this module, if there is one."""
+        """A faster `forward` for this module."""
         return None
 
-    def describe(self, mask: Tensor, visible: NDArray[np.bool_], starts: Sequence[int]) -> None:  # noqa: B027
-        """Told of each tree mask: its values as [rows, queries, columns], and where each row's tree starts."""
+    def attention_name(self, config: Any) -> str | None:
+        """Our entry in Transformers' attention interface, for attention with a mask."""
+        return None
+
+    def flat_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, softcap: float | None
+    ) -> Tensor | None:
+        """Takes [1, heads, queries or slots, size], and gives [1, queries, heads, size]."""
+        return None
 
     def usable(self) -> bool:
-        """Called before each request, since weights and the process may have changed."""
+        """Called before each request, since the weights and the process may have changed."""
         return True
 
-    def running(self) -> AbstractContextManager[None]:
+    def running(self, batch_invariant: bool = False) -> AbstractContextManager[None]:
+        """With `batch_invariant`, a token's result does not depend on how many tokens share its pass."""
         return nullcontext()
+
+    def release(self) -> None:
+        """Free any memory that is held only for speed."""

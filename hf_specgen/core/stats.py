@@ -9,7 +9,7 @@ from .tree import Tree
 class Round:
     """One pass of the target. Each field is keyed by the row of the batch."""
 
-    trees: dict[int, Tree]  # what was offered; the prefill offers lone roots
+    trees: dict[int, Tree]  # what was scored; a row's first tree is only the last token of its prompt
     paths: dict[int, list[int]]  # the accepted nodes, root first
     tokens: dict[int, list[int]]  # the new tokens: one after each node of the path
 
@@ -22,12 +22,18 @@ class Totals:
     accepted: int = 0
     layer_passes: int = 0  # calls of one of the target's decoder layers
     lossless: bool = True
-    summed_variation: float = 0.0  # over the new tokens, between what each was chosen from and the target
+    summed_variation: float = 0.0  # over the new tokens: how far each one's distribution was from the target's
     summed_divergence: float = 0.0
 
     @property
     def tokens_per_pass(self) -> float:
         return self.tokens / self.passes if self.passes else 0.0
+
+    @property
+    def tokens_per_row_pass(self) -> float:
+        """What one row gains from one pass, however large the batch. 1.0 means that drafts gave nothing."""
+        # In each of its passes a row gains its accepted drafts and one more token.
+        return self.tokens / (self.tokens - self.accepted) if self.tokens else 0.0
 
     @property
     def total_variation(self) -> float:
@@ -55,6 +61,7 @@ class Speculation(Totals):
 
     fallback: str | None = None  # why the call ran plain
     rounds: list[Round] = field(default_factory=list, repr=False)
+    in_step: str | None = None  # why the rows of a batch could not each advance at their own pace
 
     def record(self, round_: Round) -> None:
         self.rounds.append(round_)

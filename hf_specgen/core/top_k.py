@@ -1,48 +1,42 @@
 """A model's likeliest next tokens, as plain Python numbers."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 TopK = tuple[tuple[int, ...], tuple[float, ...]]  # tokens, likeliest first, and their probabilities
+NO_TOKENS: TopK = ((), ())
 TOP = 8
 BLOCK = 128
 POOL = 24  # the tokens beyond these hold too little of a good model's probability to be worth summing
 
 
-class Glance(NamedTuple):
-    """All that most rounds need of one row's logits, for each node."""
+def argmax_and_top_k(logits: Tensor) -> tuple[list[int], list[TopK]]:
+    """For each row of [rows, vocabulary], in one transfer from the device.
 
-    best: list[int]  # what `argmax` gives; -1 where too many tie, or one is not a number
-    predictions: list[TopK]
-
-    @classmethod
-    def of_rows(cls, logits: Tensor) -> list["Glance"]:
-        """From [rows, nodes, vocabulary], in one transfer. Float32 holds tokens exactly up to 16 million."""
-        rows, nodes, size = logits.shape
-        values, tokens = _largest(logits.flatten(0, 1), POOL)
-        values, top = values.float(), min(TOP, size)
-        best = tokens.where(values == values[:, :1], size).amin(dim=1, keepdim=True)
-        best = best.where(values[:, :1] > values[:, -1:], -1)
-        chances = values.softmax(dim=-1)[:, :top].nan_to_num()
-        packed = torch.cat([best.float(), tokens[:, :top].float(), chances], dim=1).cpu().numpy()
-        whole = packed[:, : top + 1].astype(int).tolist()
-        found = [(tuple(one[1:]), tuple(two)) for one, two in zip(whole, packed[:, top + 1 :].tolist(), strict=True)]
-        firsts = range(0, rows * nodes, nodes)
-        return [cls([one[0] for one in whole[at : at + nodes]], found[at : at + nodes]) for at in firsts]
+    The argmax is -1 where more than `POOL` tokens tie for it, or where a logit is not a number.
+    """
+    size = logits.shape[1]
+    values, tokens = _largest(logits, POOL)
+    values, top = values.float(), min(TOP, size)
+    best = tokens.where(values == values[:, :1], size).amin(dim=1, keepdim=True)
+    best = best.where(values[:, :1] > values[:, -1:], -1)
+    probs = values.softmax(dim=-1)[:, :top].nan_to_num()
+    # Float32 holds token ids exactly up to 16 million.
+    packed = torch.cat([best.float(), tokens[:, :top].float(), probs], dim=1).cpu().numpy()
+    ids, shares = packed[:, : top + 1].astype(int).tolist(), packed[:, top + 1 :].tolist()
+    return [row[0] for row in ids], [(tuple(row[1:]), tuple(own)) for row, own in zip(ids, shares, strict=True)]
 
 
 def top_k_of(logits: Tensor, count: int) -> list[TopK]:
     """For each row of [rows, vocabulary]. Probabilities are relative to the `POOL` likeliest tokens."""
     values, tokens = _largest(logits.float(), max(POOL, count))
-    return _as_predictions(tokens[:, :count], values.softmax(dim=-1)[:, :count])
+    return _as_top_k(tokens[:, :count], values.softmax(dim=-1)[:, :count])
 
 
 def exact_top_k_of(logits: Tensor, count: int, tokens: Tensor | None) -> list[TopK]:
     """With probabilities over the whole row. `tokens` are those that the logits stand for, if not all."""
     values, places = _largest(logits.float().softmax(dim=-1), count)
-    return _as_predictions(places if tokens is None else tokens[places.to(tokens.device)], values)
+    return _as_top_k(places if tokens is None else tokens[places.to(tokens.device)], values)
 
 
 def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -60,5 +54,5 @@ def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, (best.gather(1, places // BLOCK) * BLOCK + places % BLOCK).clamp_(max=size - 1)
 
 
-def _as_predictions(tokens: Tensor, probabilities: Tensor) -> list[TopK]:
+def _as_top_k(tokens: Tensor, probabilities: Tensor) -> list[TopK]:
     return list(zip(map(tuple, tokens.tolist()), map(tuple, probabilities.nan_to_num().tolist()), strict=True))

@@ -1,1 +1,1 @@
-"""Sources of draft tokens. Each method is a `Drafter` with a `DraftState` per request."""
+"""Sources of draft tokens. Each method is a folder with a `Drafter` and a `DraftState`, which base.py describes."""

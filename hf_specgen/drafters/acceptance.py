@@ -3,71 +3,78 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from ..core.top_k import NO_TOKENS, TopK
 from ..core.tree import TokenPath
-
-Offers = Sequence[tuple[int, float]]  # tokens, likeliest first, with the drafter's probabilities
+from ..utils.pickles import restore_attributes
 
 
 class AcceptanceRates:
+    """Corrects a drafter's own probabilities by what has been accepted, so that they can be weighed against time."""
+
     FADE = 1 - 1 / 256
     FLOOR = 0.02  # processors can favour what the drafter rules out, and a rate of 0 could never rise
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # hits, and the hits expected
+        self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # by bucket: hits, and the hits expected
 
-    def children(self, offers: Offers) -> list[tuple[int, float]]:
-        tokens = [token for token, _ in offers]
-        chances = [self._chance(rank, probability) for rank, (_, probability) in enumerate(offers)]
+    @property
+    def has_hits(self) -> bool:
+        return sum(hits for hits, _ in list(self._tallies.values())) > 0.5
+
+    def candidates(self, predicted: TopK) -> list[tuple[int, float]]:
+        tokens, corrected = predicted[0], [self._corrected(*one) for one in enumerate(predicted[1])]
         if self._first_choice_fails():
-            return sorted(zip(tokens, chances, strict=True), key=lambda child: -child[1])
+            return sorted(zip(tokens, corrected, strict=True), key=lambda child: -child[1])
         # Otherwise the drafter's own order stands, or two early misses would make a chain follow its second choice.
-        return list(zip(tokens, sorted(chances, reverse=True), strict=True))
+        return list(zip(tokens, sorted(corrected, reverse=True), strict=True))
 
-    def learn_along(self, offers: Mapping[TokenPath, Offers], emitted: Sequence[int]) -> None:
-        """From a round's offers after each path, and the tokens that it emitted."""
-        for depth, token in enumerate(emitted):
-            self._learn(offers.get(tuple(emitted[:depth]), ()), token)
+    def learn(self, predicted: Mapping[TokenPath, TopK], emitted: Sequence[int]) -> None:
+        """From a round's predictions after each path, and the tokens that it emitted."""
+        for depth, right in enumerate(emitted):
+            tokens, probabilities = predicted.get(tuple(emitted[:depth]), NO_TOKENS)
+            for rank, (token, probability) in enumerate(zip(tokens, probabilities, strict=True)):
+                bucket = self._bucket(rank, probability)
+                hits, expected = self._tallies.get(bucket, (0.0, 0.0))
+                self._tallies[bucket] = (
+                    hits * self.FADE + (token == right),
+                    expected * self.FADE + max(probability, self.FLOOR),
+                )
 
-    def _learn(self, offers: Offers, emitted: int) -> None:
-        for rank, (token, probability) in enumerate(offers):
-            kind = self._kind(rank, probability)
-            hits, expected = self._tallies.get(kind, (0.0, 0.0))
-            hoped = max(probability, self.FLOOR)
-            self._tallies[kind] = (hits * self.FADE + (token == emitted), expected * self.FADE + hoped)
-
-    def _chance(self, rank: int, probability: float) -> float:
-        hits, expected = self._tallies.get(self._kind(rank, probability), (0.0, 0.0))
+    def _corrected(self, rank: int, probability: float) -> float:
+        hits, expected = self._tallies.get(self._bucket(rank, probability), (0.0, 0.0))
         return min(max(probability, self.FLOOR) * (hits + 1) / (expected + 1), 0.99)
 
     def _first_choice_fails(self) -> bool:
-        """More than luck would explain, as when a processor bans it."""
+        """Whether it misses more often than luck would explain, as when a processor bans it."""
         firsts = [tally for (rank, _), tally in list(self._tallies.items()) if rank == 0]
         return sum(expected for _, expected in firsts) > 4 * (sum(hits for hits, _ in firsts) + 1)
 
     @staticmethod
-    def _kind(rank: int, probability: float) -> tuple[int, int]:
+    def _bucket(rank: int, probability: float) -> tuple[int, int]:
         return min(rank, 2), min(int(probability * 5), 4)
 
 
 class RankRates:
-    """By rank alone. They shape trees of drawn tokens, which must not depend on what is drawn."""
+    """Acceptance by rank alone. It shapes sampled trees, whose shape must not depend on the sampled tokens."""
 
     FADE = 1 - 1 / 256
     PRIOR = (0.6, 0.12, 0.06, 0.035, 0.02, 0.015, 0.01, 0.008)
     PRIOR_WEIGHT = 6
 
-    def __init__(self) -> None:
-        self._hits, self._trials = [0.0] * len(self.PRIOR), [0.0] * len(self.PRIOR)
+    __setstate__ = restore_attributes
 
-    def chances(self) -> list[float]:
+    def __init__(self) -> None:
+        self._hits, self._attempts = [0.0] * len(self.PRIOR), [0.0] * len(self.PRIOR)
+
+    def probabilities(self) -> list[float]:
         """They never rise with the rank."""
         rates = [
-            (hits + self.PRIOR_WEIGHT * prior) / (trials + self.PRIOR_WEIGHT)
-            for hits, trials, prior in zip(self._hits, self._trials, self.PRIOR, strict=True)
+            (hits + self.PRIOR_WEIGHT * prior) / (attempts + self.PRIOR_WEIGHT)
+            for hits, attempts, prior in zip(self._hits, self._attempts, self.PRIOR, strict=True)
         ]
         return list(accumulate(rates, min))
 
     def learn(self, children: Sequence[int], emitted: int) -> None:
         for rank, token in enumerate(children):
             self._hits[rank] = self._hits[rank] * self.FADE + (token == emitted)
-            self._trials[rank] = self._trials[rank] * self.FADE + 1
+            self._attempts[rank] = self._attempts[rank] * self.FADE + 1

@@ -1,4 +1,12 @@
-"""What every drafter is: shared weights and memory, and one state for each request."""
+"""The one drafting interface: a `Drafter` that the user keeps, and a `DraftState` for each sequence.
+
+A method says what may follow a path of draft tokens, in up to two stages:
+
+1. `Drafter.next_logits` runs a network on the paths of all sequences at once. Methods without one leave it out.
+2. `DraftState.candidates` gives each path's likely next tokens, with the probability that each is accepted.
+
+The `Proposer` grows trees from those answers, and decides when another step of the network is worth its time.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -6,24 +14,30 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.generation.candidate_generator import CandidateGenerator
 
 from ..checkpoints import Contents, Savable, TargetIdentity
-from ..core.cost import PassCost
+from ..core.draft_budget import DraftBudget
+from ..core.history import History
+from ..core.protocols import DraftRequest, VerifyResult
 from ..core.stats import Totals
-from ..core.top_k import TOP, TopK, top_k_of
-from ..core.tree import MAX_NODES, DraftBudget, TokenPath, Tree
-from ..engine.scheduler import Budget, Experience, MeasuredBudget
-from ..runner.batch import Batch
+from ..core.top_k import TopK
+from ..core.tree import MAX_NODES, TokenPath
+from ..hf.generate_call import Call
+from ..runner import Batch, ModelRunner
+from ..utils.pickles import restore_attributes
 from .acceptance import RankRates
+from .best_first import Candidates
+from .proposer import Proposer
 
 Memory = TypeVar("Memory")
-_counting = threading.Lock()  # not on the drafter, which must stay picklable
+# These are not kept on the drafter, because it must stay picklable.
+_counting = threading.Lock()
+_runners: WeakKeyDictionary["Drafter[Any]", WeakSet[ModelRunner]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -54,114 +68,60 @@ class Settings:
             raise ValueError("`prepack=True` replaces the model's operators, so it cannot go with `kernels=False`.")
 
 
-@dataclass(frozen=True)
-class DraftRequest:
-    """One row of a `generate` call."""
+class DraftOutput(ABC):
+    """What a network predicts after some paths of one sequence."""
 
-    prompt: list[int]  # empty if the call was given embeddings
-    encoder_inputs: dict[str, Tensor] | None = None
-    beside: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # runs a module on the target's kernels
-
-
-@dataclass(frozen=True)
-class VerifyResult:
-    """What became of a draft."""
-
-    tree: Tree  # as scored, which may be less than was proposed
-    path: list[int]  # accepted nodes, root first
-    tokens: list[int]  # the token emitted after each of them
-    logits: Tensor  # [nodes, vocabulary]: the target's, before any processor
-    features: Tensor | None = None  # [tokens, taps × width]: the tapped states of the path, or at first of the prompt
-    glanced: list[TopK] | None = None  # the `predictions`, if they have been fetched from the device
-
-    @property
-    def predictions(self) -> list[TopK]:
-        """The target's likeliest tokens after each node."""
-        return top_k_of(self.logits, TOP) if self.glanced is None else self.glanced
-
-
-class DraftState(CandidateGenerator, ABC):
-    """Drafts for one request. It is a real `CandidateGenerator`, so the stock assisted loop can run it too."""
-
-    num_drafting_tokens = 8  # the length of a chain under the stock loop
-
-    def __init__(self, request: DraftRequest) -> None:
-        self.tokens = list(request.prompt)
-        self._chain: Tree | None = None
-
-    def catch_up(self) -> None:
-        """Work that piles up while no drafts are asked for. It is not held against the next draft."""
+    hidden_states: Tensor | None  # [paths, hidden size]: the input of its output head
 
     @abstractmethod
-    def propose(self, allowance: DraftBudget) -> Tree:
-        """A tree rooted at the last of `self.tokens`, with its likeliest nodes first."""
+    def top_k(self, count: int) -> list[TopK]:
+        """For each path, about so many of the target's tokens."""
 
-    def learn(self, outcome: VerifyResult) -> None:
-        """Called after every pass, while `self.tokens` still ends at the root."""
-
-    def observe(self, outcome: VerifyResult) -> None:
-        self.learn(outcome)
-        self.tokens += outcome.tokens
-
-    def get_candidates(self, input_ids: Any, **kwargs: Any) -> Any:
-        self.catch_up()
-        self._chain = self.propose(DraftBudget.pinned(self.num_drafting_tokens + 1, branches=False))
-        return torch.cat([input_ids, input_ids.new_tensor([self._chain.tokens[1:]])], dim=-1), None
-
-    def update_candidate_strategy(self, input_ids: Any, scores: Tensor, num_matches: int) -> None:
-        assert self._chain is not None
-        count = int(num_matches) + 1
-        self.observe(VerifyResult(self._chain, list(range(count)), input_ids[0, -count:].tolist(), scores[0]))
+    @abstractmethod
+    def target_logits(self) -> Tensor:
+        """[paths, tokens of the target], for verifiers that need drafts to be sampled."""
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One round's drafting for the whole batch. Each mapping is keyed by row."""
+class DraftState(ABC):
+    """What a drafter knows of one sequence."""
 
-    session: Batch
-    roots: Mapping[int, int]  # the newest token of every running row
-    states: Mapping[int, DraftState]  # of the rows that want drafts
-    allowances: Mapping[int, DraftBudget]
+    max_depth = 0  # of the nodes that its network can predict; 0 if it has no network, or none that can run now
+    branches = True  # whether its network can follow several paths in one round
 
+    def __init__(self, request: DraftRequest) -> None:
+        self.request, self.tokens = request, list(request.prompt)
+        self.predicted: dict[TokenPath, TopK] = {}  # the network's answers in this round
+        self.with_kernels: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # see `Batch.with_kernels`
 
-class Reading(NamedTuple):
-    """A drafter's whole prediction after some paths."""
+    def paths_per_step(self, budget: DraftBudget) -> int:
+        """How many paths are worth giving to the network at once."""
+        return 1
 
-    logits: Tensor  # [paths, tokens of the target]
-    states: Tensor | None  # [paths, width]: what its output head read
+    @abstractmethod
+    def candidates(self, path: TokenPath) -> Candidates:
+        """What may follow `self.tokens` and then `path`, likeliest first."""
 
+    @abstractmethod
+    def learn(self, result: VerifyResult) -> None:
+        """Called after every pass, while `self.tokens` still ends with the root of the tree."""
 
-class Outlook(Protocol):
-    """One round's predictions for some rows."""
+    def observe(self, result: VerifyResult) -> None:
+        self.learn(result)
+        self.tokens += result.tokens
+        self.predicted = {}
 
-    depth: int  # the most drafts in a row
-    branches: bool
-
-    def read(self, paths: Sequence[list[TokenPath]]) -> list[Reading | None]:
-        """For each row's paths, whose parents have been read before. None where there is nothing to say."""
-
-
-class Proposer(Protocol):
-    """What the loop needs of a drafter."""
-
-    @property
-    def branches(self) -> bool: ...
-
-    def begin(self, request: DraftRequest) -> DraftState: ...
-
-    def catch_up(self, states: Sequence[DraftState]) -> None: ...
-
-    def propose(self, turn: Turn) -> dict[int, Tree]: ...
+    def close(self) -> None:
+        """Called when the sequence has ended."""
+        return
 
 
 class Drafter(Savable, Generic[Memory]):
     """Pass it to `generate` as `assistant_model`. Made by `load_drafter`; to write one, see `NextTokenDrafter`."""
 
-    exit_layer: int | None = None  # how many of the target's layers it wants to run ahead of the others
-    taps: tuple[int, ...] = ()  # which of the target's `hidden_states` it wants to read
-    # Why it has no `outlook`, if it has none.
+    aux_layers: tuple[int, ...] = ()  # which of the target's `hidden_states` it reads
+    # Why its drafts cannot be sampled, if they cannot.
     lacks_distribution: str | None = "its drafts are looked up, not drawn from a distribution"
-    hidden_size: int | None = None  # of the states in its readings
+    hidden_size: int | None = None  # of the `hidden_states` in its outputs
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
@@ -178,16 +138,43 @@ class Drafter(Savable, Generic[Memory]):
     @abstractmethod
     def begin(self, request: DraftRequest) -> DraftState: ...
 
-    def catch_up(self, states: Sequence[DraftState]) -> None:
-        for state in states:
-            state.catch_up()
+    def catch_up(self, states: Sequence[Any]) -> None:
+        """Read what piled up while no drafts were asked for, such as prompts. This is timed apart from drafting."""
+        return
 
-    def outlook(self, states: Sequence[DraftState], with_states: bool) -> AbstractContextManager[Outlook]:
-        """In place of `propose`, for verifiers that need the drafter's distribution."""
-        raise NotImplementedError(self.lacks_distribution)
+    def next_logits(self, paths: Mapping[Any, list[TokenPath]]) -> Mapping[Any, DraftOutput]:
+        """One step of its network, for some states. A round starts with the empty path, and parents come first."""
+        return {}
 
-    def propose(self, turn: Turn) -> dict[int, Tree]:
-        return {row: state.propose(turn.allowances[row]) for row, state in turn.states.items()}
+    def prepare(self, model: Any) -> None:
+        """Do now what the first call would, and refuse a model that this drafter cannot work with."""
+        runner = self.runner_for(model)
+        runner.warm_up(timed=self.settings.budget is None)
+        if self.aux_layers and not runner.returns_hidden_states(self.aux_layers):
+            raise ValueError(
+                f"This {type(model).__name__} does not return the hidden states that the drafter reads: "
+                "use the default drafter."
+            )
+
+    def open_batch(self, runner: ModelRunner, call: Call | None) -> Batch:
+        """The target's batch for a `generate` call or, given None, for sequences that will be added later."""
+        return runner.open_empty() if call is None else runner.open(call)
+
+    def proposer(self, target: Batch | None) -> Proposer:
+        return Proposer(self, target)
+
+    def runner_for(self, model: Any) -> ModelRunner:
+        runner = ModelRunner.of(model, self.settings.kernels, self.settings.prepack)
+        with _counting:
+            _runners.setdefault(self, WeakSet()).add(runner)
+        return runner
+
+    def release(self) -> None:
+        """Free the memory that is kept between calls for speed. The drafter goes on working, and forgets nothing."""
+        with _counting:
+            runners = list(_runners.get(self, ()))
+        for runner in runners:
+            runner.release()
 
     def contents(self) -> Contents:
         raise ValueError(
@@ -200,22 +187,17 @@ class Drafter(Savable, Generic[Memory]):
     def reset(self) -> None:
         """Forget all that was learned in calls, and zero `stats`."""
         self.stats = Totals()
-        self._memory, self._experience = self.loaded_memory(), Experience()
+        self._memory, self._history = self.loaded_memory(), History()
         self._rank_rates: dict[Hashable, RankRates] = {}
 
     @property
     def memory(self) -> Memory:
-        """What a new request starts from and adds to."""
+        """What a new sequence starts from and adds to."""
         return self._memory if self.settings.remember else self.loaded_memory()
 
     @property
-    def branches(self) -> bool:
-        return self.settings.shape == "tree"
-
-    def new_budget(self, pass_cost: Callable[[], PassCost]) -> Budget:
-        if self.settings.budget is not None:
-            return Budget(int(self.settings.budget))
-        return MeasuredBudget(pass_cost(), self._experience if self.settings.remember else Experience())
+    def history(self) -> History:
+        return self._history if self.settings.remember else History()
 
     def rank_rates(self, rule: Hashable) -> RankRates:
         return self._rank_rates.setdefault(rule, RankRates()) if self.settings.remember else RankRates()
@@ -227,6 +209,14 @@ class Drafter(Savable, Generic[Memory]):
                 "call `hf_specgen.load_drafter` with this model."
             )
 
+    def check_can_sample(self) -> None:
+        if self.lacks_distribution:
+            raise ValueError(
+                f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
+                f"{self.lacks_distribution}: use a draft model, DFlash or EAGLE-3 without retrieval, "
+                "or the match rule."
+            )
+
     def count(self, call: Totals) -> None:
         with _counting:
             self.stats.add(call)
@@ -235,6 +225,11 @@ class Drafter(Savable, Generic[Memory]):
         is_new = reason not in self._warned
         self._warned.add(reason)
         return is_new
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 kept other estimates of speed. They are learned again within a few passes.
+        restore_attributes(self, {"_history": History(), **state})
+        vars(self).pop("_experience", None)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(for {self.made_for.shape}, {self.settings})"

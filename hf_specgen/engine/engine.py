@@ -1,163 +1,212 @@
-"""The one speculation loop: propose trees, score them, verify, keep the accepted paths."""
+"""The one speculation loop: propose trees, score them, verify them, and commit the accepted paths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Self
 
-from ..core.stats import Round, Speculation
-from ..core.tree import DraftBudget, Tree
-from ..drafters.base import DraftRequest, DraftState, Proposer, Turn, VerifyResult
-from ..hf.generate_call import Call, build_output
-from ..runner.batch import Batch, Scores
-from ..verifiers import AcceptedPath, Scored, Verifier
-from .sampler import Sampler, form_cohorts, join_sequences
-from .scheduler import Budget
+import torch
+
+from ..core.draft_budget import DraftBudget
+from ..core.protocols import AcceptedPath, DraftRequest, Proposer, ScoredTree, VerifyResult
+from ..core.stats import Round
+from ..core.tree import Tree
+from ..runner import Batch
+from ..runner.flat_batch import PREFILL_TOKENS, take_chunks
+from .scheduler import Limits, Scheduler, Timing
+from .sequence import Sequence
+
+Group = tuple[Sequence, ...]  # the sequences that share a sampler, and so advance in step; usually just one
 
 
-class Loop:
-    """Runs one `generate` call."""
+class Engine:
+    """Sequences are added and aborted between steps. One thread at a time may use an engine.
+
+    An error in a sequence's processors, criteria, streamer or drafts ends that sequence, and is kept as its `error`.
+    An error in a pass of the model belongs to no one sequence, so `step` raises it.
+    """
 
     def __init__(
-        self, call: Call, session: Batch, drafter: Proposer, budget: Budget, verifier: Verifier, stats: Speculation
+        self, batch: Batch, proposer: Proposer, scheduler: Scheduler, prefill_tokens: int = PREFILL_TOKENS
     ) -> None:
-        self.call, self.session, self.drafter = call, session, drafter
-        self.budget, self.verifier, self.stats = budget, verifier, stats
-        self.cohorts: list[Sampler] = []
-        self.active: list[Sampler] = []
-        self.states: dict[int, DraftState] = {}  # of the rows that are still drafted for
-        self.roots: dict[int, int] = {}
-        self.hidden_states: list[Any] = []
+        self.batch, self._proposer, self._scheduler = batch, proposer, scheduler
+        self._prefill_tokens = prefill_tokens
+        self._groups: list[Group] = []  # oldest first
+        self._drafted_for: set[int] = set()  # the keys that the proposer knows
 
-    def run(self) -> Any:
-        sequences = None
-        try:
-            self._first_round()
-            while self.active:
-                self._round()
-            sequences = join_sequences(self.cohorts, self.call.padding_token)
-        finally:
-            cache = self.session.close(sequences if self.call.cache_escapes else None)
-        self.stats.layer_passes = self.session.layer_passes
-        if self.call.streamer is not None:
-            self.call.streamer.end()
-        whole = self.cohorts[0]  # scores and logits are only collected when there is just one
-        return build_output(self.call, sequences, whole.scores, whole.logits, self.hidden_states, cache)
+    @property
+    def is_idle(self) -> bool:
+        return not self._groups
 
-    def _first_round(self) -> None:
-        scores = self.session.prefill()
-        self.cohorts = form_cohorts(self.call, self.session.rows_can_part and not self.session.watch.saw_change)
-        self.active = list(self.cohorts)
-        prompts = self.call.prompts()
-        trees = {row: Tree.root(prompt[-1] if prompt else -1) for row, prompt in enumerate(prompts)}
-        if self.call.returns("hidden_states"):
-            self.hidden_states.append(scores.hidden_states)
-        verdicts = self._verify(trees, scores)
-        if self.budget.nodes > 1:
-            for row, prompt in enumerate(prompts):
-                request = DraftRequest(prompt, self.call.encoder_inputs(row), self.session.beside)
-                self.states[row] = self.drafter.begin(request)
-        self._observe(trees, verdicts, scores, after_prompt=True)
-        self._retire()
+    def add(self, *group: Sequence) -> None:
+        """Add a sequence, or all the sequences that share one sampler, in the order of its rows."""
+        sampler = group[0].sampler
+        if len(group) != len(sampler.written) or any(one.sampler is not sampler or one.key >= 0 for one in group):
+            raise ValueError("Add each sequence once, together with exactly those that share its sampler.")
+        for sequence in group:
+            sequence.key = self.batch.add(sequence.prompt, len(sequence.prompt) + sampler.max_length - sampler.length)
+            sequence.root = sequence.prompt[-1] if sequence.prompt else -1
+        self._groups.append(group)
 
-    def _round(self) -> None:
-        rows = [row for cohort in self.active for row in cohort.rows]
-        branches = self.drafter.branches and self.session.branches
+    def abort(self, *sequences: Sequence) -> None:
+        """End these sequences, and any in step with them. They keep the tokens that they have."""
+        self._remove([group for group in self._groups if any(sequence in group for sequence in sequences)])
+
+    @torch.no_grad()
+    def step(self) -> Round:
+        """One pass of the model. Returns what each sequence gained, by its key."""
+        chunks, groups = self._next_chunks()
         start = perf_counter()
-        allowance = self.budget.allow(len(rows), self.session.context, self._room(), self._depth(self.active), branches)
-        if allowance is not None:
-            self.drafter.catch_up(list(self.states.values()))
+        budgets = self._budgets(groups)
+        if budgets:
+            self._proposer.catch_up()
         caught_up = perf_counter()
-
-        roots = {row: Tree.root(self.roots[row]) for row in rows}
-        trees = roots if allowance is None else self._propose(allowance)
+        trees = self._propose(groups, budgets)
         proposed = perf_counter()
 
-        scores = self.session.score(list(trees.values()))
-        if self.session.watch.saw_change and allowance is not None:  # a hook has just begun to interfere
-            self.session.keep([[] for _ in rows])
-            trees, scores = roots, self.session.score(list(roots.values()))
-        _ = scores.glances  # the pass is not over until they are here
-        scored = perf_counter()
-        verdicts = self._verify(trees, scores)
-        if self.call.returns("hidden_states"):
-            self.hidden_states += scores.hidden_states_along([verdict.path for verdict in verdicts.values()])
-        self._observe(trees, verdicts, scores)
-        self._retire()
+        self.batch.batch_invariant = any(group[0].sampler.do_sample for group in groups)
+        scored = self.batch.score(trees, chunks)
+        timing = Timing(caught_up - start, proposed - caught_up, perf_counter() - proposed)
+        paths = {key: path for group in groups for key, path in self._verify(group, scored).items()}
+        self.batch.commit({key: paths[key].nodes if key in paths else [] for key in scored})
 
-        gained = sum(len(verdict.path) - 1 for verdict in verdicts.values()) / len(rows)
-        width = max(len(tree) for tree in trees.values())
-        self.budget.settle(width, gained, caught_up - start, proposed - caught_up, scored - proposed)
+        if budgets is not None:
+            self._scheduler.update([_group_result(group, scored, paths) for group in groups], timing)
+        result = self._record(groups, scored, paths)
+        self._remove([group for group in groups if group[0].sampler.finished or group[0].error])
+        return result
 
-    def _propose(self, allowance: DraftBudget) -> dict[int, Tree]:
-        allowances = {}
-        for cohort in self.active:
-            own = replace(allowance, depth=self._depth([cohort]), end_tokens=self.call.end_tokens)
-            allowances.update(dict.fromkeys(cohort.rows, own))
-        roots = {row: self.roots[row] for row in allowances}
-        drafts = self.drafter.propose(Turn(self.session, roots, self.states, allowances))
-        trees = {}
-        for row, own in allowances.items():
-            tree = drafts[row] if row in drafts else self._padding(row, own.chain_length)
-            trees[row] = tree.within(self.session.vocabulary_size)  # prompts can hold tokens that cannot be embedded
-        width = self.budget.width([[trees[row] for row in cohort.rows] for cohort in self.active])
-        return {row: tree if tree.distributions else tree.first(width) for row, tree in trees.items()}
+    def close(self) -> None:
+        """Abort all sequences, and return the KV buffers to the model's runner."""
+        self._remove(self._groups)
+        self.batch.close()
 
-    def _room(self) -> int:
-        """Some hooks act only on passes of one token, so with hooks the first pass after the prompt is one."""
-        watch = self.session.watch
-        return 1 if watch.saw_change or (watch.has_inner_hooks and self.stats.passes == 1) else self.session.room
+    def __enter__(self) -> Self:
+        return self
 
-    def _depth(self, cohorts: Sequence[Sampler]) -> int:
-        """No token is scored that plain decoding could not reach: it may have no position."""
-        shortest = min(cohort.length for cohort in cohorts)
-        return min(self.call.max_length - shortest - 1, self.call.max_depth)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def _padding(self, row: int, length: int) -> Tree:
-        """A row that has ended must not hold back the rows that are in step with it."""
-        padding: Any = self.call.padding_token
-        return Tree.chain([self.roots[row], *[padding] * length])
+    def _next_chunks(self) -> tuple[dict[int, int], list[Group]]:
+        """How many prompt tokens of each sequence this pass reads, and the groups that it gives logits to."""
+        unread = {one.key: self.batch.unread(one.key) for group in self._groups for one in group}
+        chunks = take_chunks(unread, self._prefill_tokens)
+        ready = [group for group in self._groups if all(unread[one.key] == chunks.get(one.key, 0) for one in group)]
+        return chunks, ready
 
-    def _verify(self, trees: dict[int, Tree], scores: Scores) -> dict[int, AcceptedPath]:
-        verdicts: dict[int, AcceptedPath] = {}
-        counted: dict[int, AcceptedPath] = {}
-        states = self.session.last_states(scores.logits.shape[1])
-        for cohort in self.active:
-            rows, before = slice(len(verdicts), len(verdicts) + len(cohort.rows)), cohort.written.copy()
-            own_trees, own_states = [trees[row] for row in cohort.rows], None if states is None else states[rows]
-            best = [glance.best for glance in scores.glances[rows]]
-            found = self.verifier.verify(Scored(own_trees, scores.logits[rows], own_states, best), cohort)
-            for row, verdict, was, now in zip(cohort.rows, found, before, cohort.written, strict=True):
-                verdicts[row] = verdict
-                self.roots[row] = verdict.tokens[-1]
-                if now > was:
-                    counted[row] = AcceptedPath(verdict.path[: now - was], verdict.tokens[: now - was])
-        self.session.keep([verdict.path for verdict in verdicts.values()])
-        self.stats.record(
-            Round(
-                {row: trees[row].without_distributions() for row in counted},
-                {row: verdict.path for row, verdict in counted.items()},
-                {row: verdict.tokens for row, verdict in counted.items()},
+    def _budgets(self, groups: list[Group]) -> dict[int, DraftBudget] | None:
+        """None in a pass that reads prompts. Such a pass is large already, so drafts would not pay in it."""
+        if not groups or not all(group[0].tokens for group in self._groups):
+            return None
+        branches = self._proposer.branches and self.batch.branches
+        budgets = self._scheduler.budgets([self._limits(group) for group in groups], branches)
+        return {
+            sequence.key: replace(budget, end_tokens=sequence.sampler.end_tokens)
+            for group, budget in zip(groups, budgets, strict=True)
+            if budget is not None
+            for sequence in group
+        }
+
+    def _limits(self, group: Group) -> Limits:
+        keys, remaining = [one.key for one in group], group[0].sampler.max_length - group[0].sampler.length
+        # No token is scored that plain decoding could not reach, since the model may have no position for it.
+        depth = min(remaining - 1, *(one.max_depth for one in group))
+        context, nodes = sum(map(self.batch.length, keys)), min(map(self.batch.max_nodes, keys))
+        return Limits(len(group), context, nodes, depth, remaining)
+
+    def _propose(self, groups: list[Group], budgets: Mapping[int, DraftBudget] | None) -> dict[int, Tree]:
+        if not budgets:
+            return {one.key: Tree.root(one.root) for group in groups for one in group}
+        drafts = self._proposer.propose({key: budgets[key] for key in budgets if key in self._drafted_for})
+        trees = [
+            [self._tree(one, group, drafts.get(one.key), budgets.get(one.key)) for one in group] for group in groups
+        ]
+        return {
+            one.key: tree if tree.distributions else tree.first(size)
+            for group, own, size in zip(groups, trees, self._scheduler.cut(trees), strict=True)
+            for one, tree in zip(group, own, strict=True)
+        }
+
+    def _tree(self, one: Sequence, group: Group, draft: Tree | Exception | None, budget: DraftBudget | None) -> Tree:
+        if isinstance(draft, Tree):
+            return draft.within(self.batch.vocabulary_size)  # a prompt can hold tokens that cannot be embedded
+        if isinstance(draft, Exception):
+            _fail(group, draft)
+        elif budget is not None and one.finished and one.sampler.padding is not None:
+            # Its next tokens are padding. Offering them lets the sequences in step with it accept their drafts.
+            padding = Tree.chain([one.root, *[one.sampler.padding] * budget.chain_length])
+            return padding.within(self.batch.vocabulary_size)
+        return Tree.root(one.root)
+
+    def _verify(self, group: Group, scored: Mapping[int, ScoredTree]) -> dict[int, AcceptedPath]:
+        if group[0].error is None:
+            with _ending_on_error(group):
+                paths = group[0].verifier.verify([scored[one.key] for one in group], group[0].sampler)
+                return {one.key: path for one, path in zip(group, paths, strict=True)}
+        return {}
+
+    def _record(
+        self, groups: list[Group], scored: Mapping[int, ScoredTree], paths: Mapping[int, AcceptedPath]
+    ) -> Round:
+        """Give each sequence its new tokens, and tell the proposer."""
+        result = Round({}, {}, {})
+        for group in groups:
+            for member, one in enumerate(group if group[0].key in paths else ()):
+                path, count = paths[one.key], one.sampler.written[member] - len(one.tokens)
+                if count:  # the rest of the path is padding
+                    result.trees[one.key] = scored[one.key].tree.without_distributions()
+                    result.paths[one.key], result.tokens[one.key] = path.nodes[:count], path.tokens[:count]
+                    with _ending_on_error(group):
+                        self._observe(one, scored[one.key], path)
+                one.tokens += path.tokens[:count]
+                one.root, one.finished = path.tokens[-1], one.sampler.is_padding(member)
+                if one.finished:
+                    self._stop_drafting(one)
+        return result
+
+    def _observe(self, sequence: Sequence, scored: ScoredTree, path: AcceptedPath) -> None:
+        if not self._scheduler.ever_drafts:
+            return
+        if not sequence.tokens:  # not sooner, so that the first token does not wait for the drafter
+            sampling, generator = sequence.verifier.draft_sampling, sequence.sampler.generator
+            self._proposer.add(
+                sequence.key, DraftRequest(sequence.prompt, sequence.encoder_inputs, sampling, generator)
             )
-        )
-        return verdicts
+            self._drafted_for.add(sequence.key)
+        result = VerifyResult(scored.tree, *path, scored.top_k, scored.aux_states_along(path.nodes))
+        self._proposer.observe(sequence.key, result)
 
-    def _observe(
-        self, trees: dict[int, Tree], verdicts: dict[int, AcceptedPath], scores: Scores, after_prompt: bool = False
-    ) -> None:
-        paths = [verdict.path for verdict in verdicts.values()]
-        tapped = self.session.features_along(paths, None if after_prompt else scores.logits.shape[1])
-        for slot, (row, tree) in enumerate(trees.items()):
-            if row in self.states:
-                logits, predictions = scores.logits[slot, : len(tree)], scores.glances[slot].predictions[: len(tree)]
-                self.states[row].observe(VerifyResult(tree, *verdicts[row], logits, tapped[slot], predictions))
+    def _stop_drafting(self, sequence: Sequence) -> None:
+        if sequence.key in self._drafted_for:
+            self._drafted_for.remove(sequence.key)
+            self._proposer.remove(sequence.key)
 
-    def _retire(self) -> None:
-        for cohort in self.active:
-            for member, row in enumerate(cohort.rows):
-                if cohort.finished or cohort.pads(member):
-                    self.states.pop(row, None)
-        remaining = [cohort for cohort in self.active if not cohort.finished]
-        if remaining and len(remaining) < len(self.active):
-            self.session.select([row for cohort in remaining for row in cohort.rows])
-        self.active = remaining
+    def _remove(self, groups: list[Group]) -> None:
+        if not groups:
+            return
+        self._groups = [group for group in self._groups if group not in groups]
+        sequences = [sequence for group in groups for sequence in group]
+        for sequence in sequences:
+            sequence.finished = True
+            self._stop_drafting(sequence)
+        self.batch.remove({sequence.key for sequence in sequences})
+
+
+def _group_result(group: Group, scored: Mapping[int, ScoredTree], paths: Mapping[int, AcceptedPath]) -> tuple[int, int]:
+    """The size of its largest tree, and the drafts that each of its sequences accepted."""
+    path = paths.get(group[0].key)
+    return max(len(scored[one.key].tree) for one in group), 0 if path is None else len(path.nodes) - 1
+
+
+def _fail(group: Group, error: Exception) -> None:
+    for sequence in group:
+        sequence.error = sequence.error or error
+
+
+@contextmanager
+def _ending_on_error(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _fail(group, error)

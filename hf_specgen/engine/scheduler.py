@@ -1,178 +1,181 @@
-"""How many tokens to score in each pass, and whether to draft at all."""
+"""Chooses how many draft tokens each sequence gets in a pass."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.cost import DEFAULT_MAX_NODES, PassCost
-from ..core.tree import MAX_NODES, DraftBudget, Tree
+from ..core.draft_budget import DraftBudget
+from ..core.history import History
+from ..core.tree import Tree
 
-NOISE = 0.25  # the logarithm of how far one timing may stray on a busy machine
-Cohorts = Sequence[Sequence[Tree]]  # the trees of rows that advance together
+# A sequence's drafts may be cheaper than their share of the pass, since other sequences may offer fewer.
+BATCH_DISCOUNT = 0.7
+OVERTAKING = 0.5  # how far rows may still change places, in tokens for each root of a remaining token
+Floats = NDArray[np.float64]
 
 
-@dataclass
-class Correction:
-    """How real passes differ from the calibration, for one size of batch.
+class Limits(NamedTuple):
+    """Of one group: a sequence, or several that advance in step."""
 
-    While every pass holds drafts, a wrong curve looks just like a slow machine. So a plain pass is
-    slipped in now and then, and two in a row that come out much cheaper than expected are believed.
+    rows: int
+    context: int  # cached tokens of all its rows
+    max_nodes: int
+    max_depth: int
+    remaining: int  # tokens until its maximum length
+
+
+class Timing(NamedTuple):
+    """Seconds for the parts of one step."""
+
+    catching_up: float
+    drafting: float
+    scoring: float
+
+
+class Scheduler:
+    """For a fixed budget: every sequence gets as many nodes as the drafter offers, up to `nodes`.
+
+    Each step calls `budgets`, then `cut` if there was any budget, then `update`, all with the same groups.
     """
-
-    factors: NDArray[np.float64] = field(default_factory=lambda: np.zeros(MAX_NODES))  # logarithms, by width
-    since_plain: int = 0
-    interval: int = 4
-    last_width: int = 2
-    last_surprise: float = 0.0
-
-    @property
-    def wants_plain_pass(self) -> bool:
-        return self.since_plain >= self.interval
-
-    def learn(self, width: int, surprise: float) -> bool:
-        """`surprise` is the logarithm of actual over expected time. Returns whether the curve was redrawn."""
-        self.factors *= 0.9995
-        self.factors[width - 1] += 0.05 * min(max(surprise, -NOISE), NOISE)
-        if width > 1:
-            self.since_plain, self.last_width = self.since_plain + 1, width
-            return False
-        if not self.since_plain:
-            return False
-        agreed = max(surprise, self.last_surprise)
-        if redrawn := agreed < -NOISE:  # the missing cost is spread evenly over the nodes
-            self.factors += np.log1p(math.expm1(-agreed) * np.arange(MAX_NODES) / (self.last_width - 1))
-        if self.wants_plain_pass or surprise < -NOISE:
-            self.interval = 2 if surprise < -NOISE else min(4 * self.interval, 64)
-        self.since_plain, self.last_surprise = 0, 0.0 if redrawn else surprise
-        return redrawn
-
-
-@dataclass
-class Experience:
-    """What the budget has learned while running. Gains and losses are counted in plain passes."""
-
-    corrections: dict[int, Correction] = field(default_factory=dict)  # by rows
-    speedup: float = 1.0  # recent tokens per plain pass's worth of time
-    trend: float = 0.25  # recent gain per round of drafting; it starts hopeful
-    credit: float = 1.0
-    on_notice: int = 0  # rounds of drafting until another stall is excused
-
-
-class Budget:
-    """A pinned budget: every round offers as many nodes as the drafter has, up to `nodes`."""
 
     def __init__(self, nodes: int) -> None:
-        self.nodes = nodes
+        self.nodes, self.ever_drafts = nodes, nodes > 1
 
-    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> DraftBudget | None:
-        """This round's allowance within the target's limits, or None for a plain step."""
-        nodes = min(nodes, self.nodes)
-        return DraftBudget.pinned(nodes, depth, branches) if nodes > 1 and depth > 0 else None
+    def budgets(self, groups: Sequence[Limits], branches: bool) -> list[DraftBudget | None]:
+        """None for a group that gets no drafts."""
+        return [
+            DraftBudget.fixed(min(group.max_nodes, self.nodes), group.max_depth, branches)
+            if self.ever_drafts and _has_room(group)
+            else None
+            for group in groups
+        ]
 
-    def width(self, cohorts: Cohorts) -> int:
-        """How many nodes of each proposed tree to score."""
-        return self.nodes
+    def cut(self, trees: Sequence[Sequence[Tree]]) -> list[int]:
+        """How many nodes of each group's trees to score."""
+        return [self.nodes] * len(trees)
 
-    def settle(self, width: int, gained: float, catching_up: float, drafting: float, scoring: float) -> None:
-        """Learn from a round: the tokens per row that drafts added, and the seconds of each stage."""
+    def update(self, results: Sequence[tuple[int, int]], timing: Timing) -> None:
+        """Learn from the size of each group's trees, and the number of drafts that it accepted."""
 
 
-class MeasuredBudget(Budget):
+class MeasuredScheduler(Scheduler):
     """Scores the nodes that raise tokens per second, and stops drafting while that loses time.
 
-    A node is worth scoring if its chance exceeds the tokens that its cost would buy at the going
-    rate. Losses are paid from a credit that earns `PROBING` a round, which bounds what useless
-    drafts cost and still tries them now and again.
+    A node is worth scoring if the probability of its acceptance exceeds its cost: the tokens that its share of the
+    pass's time would otherwise yield.
     """
 
-    PROBING = 0.02
-    MOST_CREDIT = 4.0
-    MOST_DEBT = 8.0
-    NOTICE = 1000
-
-    def __init__(self, cost: PassCost, experience: Experience) -> None:
+    def __init__(self, cost: PassCost, history: History, is_padded: bool = False, waits_for_all: bool = False) -> None:
+        """
+        Args:
+            is_padded: Whether every row of a pass is as long as the largest tree.
+            waits_for_all: Whether the sequences are of use only once all have ended, as in one `generate` call.
+        """
         super().__init__(max(DEFAULT_MAX_NODES, cost.sizes[-1]))
-        self._cost, self._learned = cost, experience
-        self._slowness: float | None = None  # log of actual over expected time: the machine's mood
-        self._costs = np.ones(self.nodes)
-        self._correction = Correction()
-        self._drafting = self._checking = False
+        self._cost, self._history, self._is_padded, self._waits_for_all = cost, history, is_padded, waits_for_all
+        self._slowdown = 1.0  # the last pass's time over its expected time
+        self._last_pass: tuple[int, float] | None = None  # its tokens, and its time over the calibrated time
+        self._is_drafting = False
 
-    def allow(self, rows: int, context: int, nodes: int, depth: int, branches: bool) -> DraftBudget | None:
-        learned = self._learned
-        if rows not in learned.corrections:
-            learned.corrections[rows] = Correction()
-        if self._correction is not learned.corrections[rows]:
-            self._correction, self._slowness = learned.corrections[rows], None
-        costs = self._cost.of_widths(self.nodes, rows, context) * np.exp(self._correction.factors[: self.nodes])
-        self._costs = np.minimum.accumulate(costs[::-1])[::-1]  # fewer nodes never cost more
-        nodes = min(nodes, self.nodes)
-        # Catching up is an investment: a drafter that pays may borrow for it, and then goes on.
-        trusted = learned.trend > 0 and (self._drafting or learned.credit > -self.MOST_DEBT)
-        self._drafting = nodes > 1 and depth > 0 and (trusted or learned.credit >= 0)
-        # Only next to a pass with drafts does a plain one tell anything.
-        self._checking = self._correction.wants_plain_pass and self._slowness is not None
-        if not self._drafting or self._checking:
-            return None
-        # Rows share one width, so a row's node may ride on the better chances of other rows.
-        slack = 1.0 if rows == 1 else 0.5
-        prices = self._costs * (learned.speedup / self._costs[0])
-        least = _least_slopes(prices[:nodes]) * slack
-        rate = learned.speedup * rows / self._plain_seconds()
-        return DraftBudget(least.tolist(), depth, branches, rate, prices.tolist())
+    def budgets(self, groups: Sequence[Limits], branches: bool) -> list[DraftBudget | None]:
+        history, rows = self._history, sum(group.rows for group in groups)
+        self._rows, self._total_rows = [group.rows for group in groups], rows
+        context = sum(group.context for group in groups) / rows
+        # Each of these arrays has an entry for every number of drafts in the pass.
+        self._calibrated = self._cost.by_drafts(rows * (self.nodes - 1), rows, context)
+        seconds = self._calibrated * np.arange(rows, rows * self.nodes + 1) ** history.exponent
+        self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]  # fewer tokens never cost more
+        rate = max(history.speedup, 1.0) * rows / self._seconds[0]
+        self._costs, self._values = rate * self._seconds, self._token_values(groups)
 
-    def width(self, cohorts: Cohorts) -> int:
-        most = max(len(tree) for trees in cohorts for tree in trees)
-        rows = sum(len(trees) for trees in cohorts)
-        gains = sum(len(trees) * _expected_gains(trees, most) for trees in cohorts) / rows
-        return int(np.argmax(gains - self._learned.speedup * self._costs[:most] / self._costs[0])) + 1
+        self._is_drafting = any(map(_has_room, groups)) and history.allows_drafting(self._is_drafting)
+        is_large = self._last_pass is not None and self._last_pass[0] >= 2 * rows
+        self._has_drafts = self._is_drafting and not (is_large and history.needs_plain_pass)
+        if not self._has_drafts:
+            return [None] * len(groups)
+        tree_costs = self._costs[::rows] / rows  # if every row had a tree of that size
+        min_probs = _least_slopes(tree_costs) * (1.0 if rows == 1 else BATCH_DISCOUNT)
+        # A padded pass holds trees of one size, so they must all fit every row.
+        shared = min(group.max_nodes for group in groups) if self._is_padded else self.nodes
+        budgets: list[DraftBudget | None] = []
+        for group, value in zip(groups, self._values, strict=True):
+            nodes = min(group.max_nodes, shared)
+            own_probs, own_costs = (min_probs[: nodes - 1] / value).tolist(), (tree_costs[:nodes] / value).tolist()
+            budget = DraftBudget(own_probs, group.max_depth, branches, rate / self._slowdown, own_costs)
+            budgets.append(budget if _has_room(group) else None)
+        return budgets
 
-    def settle(self, width: int, gained: float, catching_up: float, drafting: float, scoring: float) -> None:
-        learned = self._learned
-        error = math.log(max(scoring, 1e-9) / self._costs[width - 1])
-        if self._slowness is None:
-            self._slowness = error
-        # An outlier may be a stall of the whole machine, so only so much of it is blamed on the drafts.
-        scored = self._costs[width - 1] / self._costs[0] * math.exp(min(error - self._slowness, 4 * NOISE))
-        # A change that follows the width is the cost model's fault; the rest is the machine's.
-        if self._correction.learn(width, error - self._slowness):
-            self._slowness = error
-        elif not self._checking:
-            self._slowness += 0.3 * min(error - self._slowness, 2 * NOISE)
+    def _token_values(self, groups: Sequence[Limits]) -> list[float]:
+        """What one more token of each group is worth, relative to the average.
 
-        learned.credit = min(learned.credit + self.PROBING, self.MOST_CREDIT)
-        if self._drafting and not self._checking:
-            spent = (scored if width > 1 else 1.0) + self._charge(drafting / self._plain_seconds())
-            profit = 1 + gained - spent
-            learned.trend += (profit - learned.trend) / 16
-            learned.speedup = max(1.0, learned.speedup + (1 + gained - learned.speedup * spent) / (48 * spent))
-            learned.credit += profit - catching_up / self._plain_seconds()
+        Any row's token saves that row's own part of a later pass. The fixed part of a pass, such as reading the
+        weights, is saved only if the row that ends last gains. That is probably one with many tokens remaining.
+        """
+        rows = self._total_rows
+        if not self._waits_for_all or len(groups) == 1 or self._is_padded:
+            return [1.0] * len(groups)
+        own_part = min(max(self._seconds[rows] / self._seconds[0] - 1, 0.05), 1.0)
+        remaining = np.array([group.remaining for group in groups])
+        # Rows can still overtake each other, by a number of tokens that grows with the root of what remains.
+        odds = np.exp((remaining - remaining.max()) / (OVERTAKING * np.sqrt(remaining.max())))
+        return (own_part + (1 - own_part) * rows * odds / (odds @ self._rows)).tolist()
 
-    def _charge(self, passes: float) -> float:
-        """What a draft that took so long is charged. One very slow one may be a pause of the process, but not two."""
-        learned = self._learned
-        excused = learned.on_notice <= 0 and passes > self.MOST_CREDIT
-        learned.on_notice = self.NOTICE if excused else learned.on_notice - 1
-        return 0.0 if excused else passes
+    def cut(self, trees: Sequence[Sequence[Tree]]) -> list[int]:
+        """Sorts the nodes of all sequences by their expected gain, and keeps as many as give the most profit."""
+        if self._is_padded:
+            most = max(len(tree) for own in trees for tree in own)
+            gains = sum(len(own) * _expected_gains(own, most) for own in trees)
+            return [int(np.argmax(np.cumsum(gains) - self._costs[:: self._total_rows][:most])) + 1] * len(trees)
+        # A sampled tree cannot be cut. Its size was chosen before its tokens were.
+        sizes = [max(len(tree) if tree.distributions else 1 for tree in own) for own in trees]
+        fixed = sum(len(own) * (size - 1) for own, size in zip(trees, sizes, strict=True))
+        by_group = [
+            value * _expected_gains(own, max(map(len, own)))[size:]
+            for own, size, value in zip(trees, sizes, self._values, strict=True)
+        ]
+        owners = np.repeat(np.arange(len(trees)), [len(own) for own in by_group])
+        # A node must not be sorted before an earlier node of its tree, which may be its parent.
+        order = np.argsort(-np.concatenate([np.minimum.accumulate(own) for own in by_group]), kind="stable")
+        tokens = np.array(self._rows)[owners[order]]
+        profits = np.cumsum(np.concatenate(by_group)[order] * tokens) - self._costs[fixed + np.cumsum(tokens)]
+        count = int(np.argmax([-self._costs[fixed], *profits]))
+        return (np.bincount(owners[order[:count]], minlength=len(trees)) + sizes).tolist()
 
-    def _plain_seconds(self) -> float:
-        return float(self._costs[0]) * math.exp(self._slowness or 0.0)
+    def update(self, results: Sequence[tuple[int, int]], timing: Timing) -> None:
+        history, rows, largest = self._history, self._total_rows, max(size for size, _ in results)
+        sizes = [largest if self._is_padded else size for size, _ in results]
+        drafts, scoring = int(np.dot(self._rows, sizes)) - rows, max(timing.scoring, 1e-9)
+        this_pass = (rows + drafts, scoring / self._calibrated[drafts])
+        history.record_pass(this_pass, self._last_pass)
+        self._last_pass, self._slowdown = this_pass, scoring / self._seconds[drafts]
+        if self._has_drafts:
+            plain = self._seconds[0] * self._slowdown
+            accepted = float(np.multiply(self._values, [accepted for _, accepted in results]) @ self._rows)
+            history.record_drafts(
+                1 + accepted / rows, scoring / plain, timing.drafting / plain, timing.catching_up / plain
+            )
 
 
-def _least_slopes(costs: NDArray[np.float64]) -> NDArray[np.float64]:
-    """For each width, the lowest cost per node of going on to any greater width."""
+def _has_room(group: Limits) -> bool:
+    return group.max_nodes > 1 and group.max_depth > 0
+
+
+def _least_slopes(costs: Floats) -> Floats:
+    """For each size of tree, the lowest cost per node of going on to any greater size."""
     steps = np.arange(len(costs))
     distance = steps[None, 1:] - steps[:-1, None]
     slopes = (costs[None, 1:] - costs[:-1, None]) / np.maximum(distance, 1)
     return np.where(distance > 0, slopes, np.inf).min(axis=1)
 
 
-def _expected_gains(trees: Sequence[Tree], most: int) -> NDArray[np.float64]:
-    """Accepted tokens per row at each width, for rows that advance only as far as all of them can."""
-    reach = np.zeros((len(trees), most, max(max(tree.depths) for tree in trees) + 1))
+def _expected_gains(trees: Sequence[Tree], size: int) -> Floats:
+    """The accepted tokens that each further node adds for every row. Rows in step go only as far as all of them can."""
+    if len(trees) == 1:
+        return np.array([0.0, *trees[0].chances[1:], *[0.0] * (size - len(trees[0]))])
+    reach = np.zeros((len(trees), size, max(max(tree.depths) for tree in trees) + 1))
     for row, tree in enumerate(trees):
         reach[row, range(len(tree)), tree.depths] = tree.chances
-    return np.minimum(reach.cumsum(axis=1), 1).prod(axis=0)[:, 1:].sum(axis=1)
+    return np.diff(np.minimum(reach.cumsum(axis=1), 1).prod(axis=0)[:, 1:].sum(axis=1), prepend=0)

@@ -1,4 +1,4 @@
-"""Facts that are read from a model's configuration."""
+"""Facts that are read from a model's configuration, and copies of models and configurations."""
 
 import copy
 import sys
@@ -40,6 +40,13 @@ def attention_windows(model: Any) -> list[tuple[str, int | None]]:
 
 def attention_backend(model: Any) -> str:
     return text_config(model)._attn_implementation
+
+
+def shallow_copy(module: Any, **attributes: Any) -> Any:
+    """Another object of the same class that shares everything with `module`, except for these attributes."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **attributes)
+    return twin
 
 
 def with_attention_backend(config: Any, name: str) -> Any:

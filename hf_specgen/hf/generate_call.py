@@ -1,7 +1,7 @@
-"""Our dealings with the stock `generate`, and its private names."""
+"""Everything that uses the private names of Transformers' `generate`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ..core.tree import MAX_NODES
+from .config import shallow_copy
 from .placement import input_device
 from .versions import CACHE_NAMES
 
@@ -54,6 +55,7 @@ class Call:
 
     @property
     def cache_escapes(self) -> bool:
+        """Whether the caller can see the cache afterwards, because it is returned or is the caller's own."""
         return bool(self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False))
 
     @property
@@ -93,12 +95,16 @@ class Call:
             inputs["attention_mask"] = mask[row, None]
         return inputs
 
+    def without_rows(self) -> "Call":
+        kwargs = {**self.model_kwargs, "attention_mask": None}
+        return replace(self, input_ids=self.input_ids[:0], model_kwargs=kwargs)
+
     def on(self, model: Any) -> "Call":
         return replace(self, model=model, model_kwargs=dict(self.model_kwargs))
 
 
 def _resolve_config(model: Any, arguments: dict[str, Any]) -> Any:
-    """The settings that `generate` will use. Its own routine would repeat its warnings."""
+    """The settings that `generate` will use. Calling its own routine for them would repeat its warnings."""
     config = copy.deepcopy(arguments.get("generation_config") or GenerationConfig())
     for name, value in vars(model.generation_config).items():
         if getattr(config, name, None) is None:
@@ -182,30 +188,24 @@ def generate_through(decode: Callable[[Call], Any], model: Any, arguments: dict[
 
 
 def prepare_own_call(
-    model: Any, tokens: list[int], encoded: dict[str, Any] | None, steps: int = 2, masked: int = 0
+    model: Any, rows: list[list[int]], encoded: dict[str, Any] | None = None, steps: int = 2, masked: int = 0
 ) -> Call:
-    """A greedy call of our own, free of the user's settings: for checks, timing and draft models."""
-    ids = torch.tensor([tokens], device=input_device(model))
+    """A greedy call of our own, free of the user's settings, for probes, timing and draft models.
+
+    The rows are equally long. The first `masked` tokens of the last one count as padding.
+    """
+    ids = torch.tensor(rows, device=input_device(model))
     if model.config.is_encoder_decoder:
-        arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": tokens[0]}
+        arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": rows[0][0]}
     else:
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        arguments["attention_mask"][:, :masked] = 0
+        arguments["attention_mask"][-1, :masked] = 0
     return neutral_call(model, arguments, steps)
-
-
-def prepare_own_batch(model: Any, rows: list[list[int]]) -> Call:
-    """The same for several texts of a decoder-only model."""
-    padding = [[0] * (max(map(len, rows)) - len(row)) for row in rows]
-    ids = torch.tensor([pad + row for pad, row in zip(padding, rows, strict=True)], device=input_device(model))
-    mask = ids.new_tensor([pad + [1] * len(row) for pad, row in zip(padding, rows, strict=True)])
-    return neutral_call(model, {"input_ids": ids, "attention_mask": mask}, steps=2)
 
 
 def neutral_call(model: Any, arguments: dict[str, Any], steps: int) -> Call:
     # A shallow copy, because `generate` fills every gap from the model's own settings.
-    neutral = object.__new__(type(model))
-    vars(neutral).update(vars(model), generation_config=GenerationConfig())
+    neutral = shallow_copy(model, generation_config=GenerationConfig())
     arguments.update(max_new_tokens=steps, use_cache=True, pad_token_id=0)
     return generate_through(lambda call: call.on(model), neutral, arguments)
 
@@ -241,6 +241,24 @@ def chosen_hidden_states(option: Any) -> list[int] | None:
     if option is None or isinstance(option, bool):
         return None
     return [option] if isinstance(option, int) else list(option)
+
+
+def hidden_states_of(outputs: Any) -> Any:
+    return outputs.get("hidden_states") or outputs.get("decoder_hidden_states")
+
+
+def hidden_states_along(outputs: Any, paths: Sequence[Sequence[int]]) -> list[Any]:
+    """From a pass over trees, the hidden states that plain steps along these equally long paths would return."""
+    shape, layers = outputs.logits.shape[:2], hidden_states_of(outputs)
+
+    def pick(states: Tensor | None, nodes: Sequence[int]) -> Tensor | None:
+        if states is None:
+            return None
+        axis = next(axis for axis in range(states.ndim) if states.shape[axis : axis + 2] == shape)
+        rows = [states.narrow(axis, row, 1).narrow(axis + 1, node, 1) for row, node in enumerate(nodes)]
+        return torch.cat(rows, dim=axis)
+
+    return [layers and tuple(pick(states, nodes) for states in layers) for nodes in zip(*paths, strict=True)]
 
 
 def build_output(call: Call, sequences: Tensor, scores: Any, logits: Any, hidden_states: list[Any], cache: Any) -> Any:

@@ -1,5 +1,8 @@
-"""Users' forward hooks. They fire on every real pass, but one that changes values was written for
-plain decoding: it may act on the last token only, or on a row by its index."""
+"""Users' forward hooks.
+
+They fire on every real pass. One that changes values was written for plain decoding, where the last token of a row
+is the newest and rows keep their index, so speculation stops as soon as such a change is seen.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +20,10 @@ class HookWatch:
 
     def __init__(self) -> None:
         self.saw_change = False
-        self.has_inner_hooks = False
+        self.has_hooks = self.has_inner_hooks = False  # an inner hook is on any module but the model itself
 
     def wrap(self, hook: Hook, module: nn.Module, before_forward: bool, inner: bool) -> Hook:
+        self.has_hooks = True
         self.has_inner_hooks |= inner
 
         def watched(_twin: nn.Module, *arguments: Any) -> Any:
@@ -46,8 +50,17 @@ def is_users(hook: Hook) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith("transformers.")
 
 
+def count_hooks(model: nn.Module) -> tuple[int, int]:
+    """Users' hooks on the model itself, and on the modules inside it."""
+    counts = [
+        sum(map(is_users, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]))
+        for module in model.modules()
+    ]
+    return counts[0], sum(counts[1:])
+
+
 def unwatched_hooks(model: nn.Module, viewable: bool) -> tuple[int, ...]:
-    """The ids of the hooks that no view can watch or leave out. They take part in the trial instead."""
+    """The ids of the hooks that no view can watch or leave out. They take part in the probe instead."""
     tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
     if not viewable:
         tables += [table for one in model.modules() for table in (one._forward_pre_hooks, one._forward_hooks)]

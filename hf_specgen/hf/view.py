@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..core.operators import Operators
-from .config import with_attention_backend
+from .config import shallow_copy, with_attention_backend
 from .hooks import HookWatch, is_users
 from .placement import is_dispatched
 
@@ -24,8 +24,13 @@ def can_be_viewed(model: nn.Module) -> bool:
     return not any(_is_bound(module) and module._modules for module in model.modules())
 
 
-def make_view(model: nn.Module, operators: Operators | None, watch: HookWatch | None) -> Any:
-    """Without a `watch`, the view is for made-up tokens, and users' hooks are left out."""
+def make_view(
+    model: nn.Module, operators: Operators | None, watch: HookWatch | None, attention: str | None = None
+) -> Any:
+    """Without a `watch`, the view is for made-up tokens, and users' hooks are left out.
+
+    `attention` names a function that every attention layer must use, in place of any that `operators` offer.
+    """
     copies: dict[int, nn.Module] = {}
     configs: dict[int, Any] = {}
 
@@ -38,15 +43,23 @@ def make_view(model: nn.Module, operators: Operators | None, watch: HookWatch | 
                 own[key] = watch.wrap(hook, module, before_forward, inner=module is not model)
         return own
 
+    def backend_for(module: nn.Module, config: Any) -> str | None:
+        names = _names_in(type(module).forward)
+        if "ALL_ATTENTION_FUNCTIONS" not in names:
+            return None
+        if attention is not None:
+            return attention
+        # A layer that reads the backend's name more than once may also branch on it, so it keeps that name.
+        return operators.attention_name(config) if operators and names.count("_attn_implementation") == 1 else None
+
     def view(module: Any) -> Any:
         if module is None:
             return None
         if id(module) in copies:
             return copies[id(module)]
-        twin = copies[id(module)] = object.__new__(type(module))
+        twin = copies[id(module)] = shallow_copy(module)
         state = vars(twin)
         state.update(
-            vars(module),
             _modules={name: view(child) for name, child in module._modules.items()},
             _forward_pre_hooks=hooks_for(module, module._forward_pre_hooks, before_forward=True),
             _forward_hooks=hooks_for(module, module._forward_hooks, before_forward=False),
@@ -60,12 +73,7 @@ def make_view(model: nn.Module, operators: Operators | None, watch: HookWatch | 
             state["_old_forward"] = forward or MethodType(type(module).forward, twin)
         elif forward:
             state["forward"] = forward
-        if (
-            operators is not None
-            and _only_looks_up_backend(type(module).forward)
-            and (config := state.get("config"))
-            and (name := operators.attention_name(config))
-        ):
+        if (config := state.get("config")) is not None and (name := backend_for(module, config)):
             if id(config) not in configs:
                 configs[id(config)] = with_attention_backend(config, name)
             state["config"] = configs[id(config)]
@@ -80,14 +88,13 @@ def _is_bound(module: nn.Module) -> bool:
 
 
 def _keeps_state(module: nn.Module) -> bool:
-    """Whether a leaf may change itself as it runs, as dynamic RoPE and quantised layers do. Then the original runs."""
+    """Whether a leaf may change itself as it runs, like dynamic RoPE or a quantised layer. If so, no copy runs."""
     is_foreign = not type(module).__module__.startswith(("torch.", "transformers."))
     return not module._modules and (is_foreign or not module._parameters)
 
 
 @cache
-def _only_looks_up_backend(forward: Callable[..., Any]) -> bool:
-    """Whether this attention layer uses the backend's name to fetch it, and for nothing else."""
+def _names_in(forward: Callable[..., Any]) -> list[Any]:
+    """The names and constants that this function's code uses, once for each use."""
     forward = inspect.unwrap(forward)
-    names = [step.argval for step in dis.get_instructions(forward)] if inspect.isfunction(forward) else []
-    return "ALL_ATTENTION_FUNCTIONS" in names and names.count("_attn_implementation") == 1
+    return [step.argval for step in dis.get_instructions(forward)] if inspect.isfunction(forward) else []

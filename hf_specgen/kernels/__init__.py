@@ -1,4 +1,4 @@
-"""Faster stand-ins for a model's operators."""
+"""Faster replacements for a model's operators."""
 
 import logging
 from importlib.util import find_spec

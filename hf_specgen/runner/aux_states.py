@@ -1,4 +1,4 @@
-"""Some of a model's hidden states from every pass, for drafters that read them."""
+"""Some of a model's hidden states from every pass, for the drafters and verifiers that read them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,35 +7,38 @@ import torch
 from torch import Tensor
 
 from ..hf import generate_call
+from ..hf.config import shallow_copy
 from ..hf.versions import INDEXES_HIDDEN_STATES
 
 
 class AuxStates:
-    """`indices` are into `hidden_states`. The model is asked for them, so this works wherever that option does."""
+    """It asks the model for them with `output_hidden_states`, so it works wherever that option does."""
 
-    def __init__(self, model: Any, indices: Sequence[int]) -> None:
-        self._inner, self._indices = model, list(indices)
-        self._passes: list[Tensor] = []
-        self.last_index: int | None = None  # if set, these states of the newest pass are kept apart, as `last`
+    def __init__(self, model: Any) -> None:
+        self.indices: list[int] = []  # into `hidden_states`
+        self.last_index: int | None = None  # if set, these states of the newest pass are also kept, as `last`
         self.last: Tensor | None = None
-        # A stand-in that only differs when called, so that the passes of the stock prefill are tapped too.
-        self.model = object.__new__(type(model))
-        vars(self.model).update(vars(model), _compiled_call_impl=self._call)
+        self._passes: list[Tensor] = []
+        self.model = self.wrap(model)
+
+    def wrap(self, model: Any) -> Any:
+        """A copy that differs only when it is called, so that the passes of Transformers' own prefill count too."""
+        return shallow_copy(model, _compiled_call_impl=lambda *args, **kwargs: self._call(model, args, kwargs))
 
     def take(self) -> Tensor | None:
-        """The states since the last time, side by side: [rows, tokens, taps × width]."""
+        """The states since the last time, side by side: [rows, tokens, indices × hidden size]."""
         passes, self._passes = self._passes, []
         return torch.cat(passes, dim=1) if len(passes) > 1 else next(iter(passes), None)
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked = kwargs.get("output_hidden_states")
         chosen = generate_call.chosen_hidden_states(asked)
-        own = self._indices if self.last_index is None else [*self._indices, self.last_index]
+        own = self.indices if self.last_index is None else [*self.indices, self.last_index]
         wanted = True if asked is True or not INDEXES_HIDDEN_STATES else [*(chosen or ()), *own]
-        outputs = self._inner(*args, **{**kwargs, "output_hidden_states": wanted})
+        outputs = model(*args, **{**kwargs, "output_hidden_states": wanted})
         states = outputs.get("hidden_states") or ()
-        if self._indices and (features := joined(states, self._indices)) is not None:
-            self._passes.append(features)
+        if self.indices and (found := joined(states, self.indices)) is not None:
+            self._passes.append(found)
         if self.last_index is not None:
             self.last = joined(states, [self.last_index])
         if chosen and states:  # the caller gets what it chose, and no more

@@ -1,142 +1,253 @@
-"""One request's use of a model and its cache."""
+"""A batch is a set of sequences that share the passes of a model, together with their KV cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..core.operators import Operators
-from ..core.top_k import Glance
+from ..core.protocols import ScoredTree
+from ..core.top_k import argmax_and_top_k
 from ..core.tree import MAX_NODES, Tree
 from ..hf import generate_call
-from ..hf.config import layer_count, position_limit
+from ..hf.config import layer_count, position_limit, text_config
 from ..hf.hooks import HookWatch
 from ..hf.view import make_view
 from .aux_states import AuxStates
+from .capabilities import Unsupported
+
+APPEND_STEP = 128  # tokens in one pass of `append`
+
+
+class Nodes(NamedTuple):
+    """The part of one sequence's tree that a pass runs."""
+
+    tree: Tree
+    new: Sequence[int]  # ascending; each one's ancestors are among these, or ran since the last commit
+    logits: int  # how many of the last of them need logits
+
+    @classmethod
+    def all(cls, tree: Tree) -> "Nodes":
+        return cls(tree, range(len(tree)), len(tree))
 
 
 @dataclass
-class Scores:
-    logits: Tensor  # [rows, nodes, vocabulary]
-    hidden_states: Any = None
+class PassOutput:
+    logits: Tensor  # [nodes of all sequences, vocabulary]
+    rows: dict[int, slice]  # where each sequence is in `logits`
+    last_states: Tensor | None = None  # the input of the output head, with the same rows
+    aux_states: dict[int, Tensor] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, outputs: Any, nodes: int) -> "Scores":
-        return cls(outputs.logits[:, -nodes:], outputs.get("hidden_states") or outputs.get("decoder_hidden_states"))
-
-    @cached_property
-    def glances(self) -> list[Glance]:
-        """One for each row. Reading them is the round's one wait for the device."""
-        return Glance.of_rows(self.logits)
-
-    def hidden_states_along(self, paths: Sequence[Sequence[int]]) -> list[Any]:
-        """What one plain step would have returned, for each step of these paths of equal length."""
-        shape = self.logits.shape[:2]
-
-        def pick(states: Tensor | None, nodes: Sequence[int]) -> Tensor | None:
-            if states is None:
-                return None
-            axis = next(axis for axis in range(states.ndim) if states.shape[axis : axis + 2] == shape)
-            rows = [states.narrow(axis, row, 1).narrow(axis + 1, node, 1) for row, node in enumerate(nodes)]
-            return torch.cat(rows, dim=axis)
-
-        steps = zip(*paths, strict=True)
-        return [self.hidden_states and tuple(pick(states, nodes) for states in self.hidden_states) for nodes in steps]
+    def scored(self, trees: Mapping[int, Tree]) -> dict[int, ScoredTree]:
+        """This holds the one device sync of a greedy step."""
+        argmax, top_k = argmax_and_top_k(self.logits)
+        return {
+            key: ScoredTree(
+                key,
+                trees[key],
+                self.logits[rows],
+                argmax[rows],
+                top_k[rows],
+                None if self.last_states is None else self.last_states[rows],
+                self.aux_states.get(key),
+            )
+            for key, rows in self.rows.items()
+        }
 
 
 class Batch(ABC):
-    """`prefill`, then `score` and `keep` in turns, then `close`. The prefill counts as scoring lone roots."""
+    """Call `prefill` and `add`, then `score` and `commit` in turns, and at last `close`.
 
-    branches: bool  # whether it takes trees, or only chains
-    rows_can_part: bool  # whether rows may keep paths of different lengths
+    A batch is opened for a `generate` call, whose rows are its first sequences, with the keys 0, 1, 2 and so on.
+    A sequence's first tree is a lone root: the last token of its prompt.
+    """
 
-    def __init__(self, call: generate_call.Call, operators: Operators | None, watch: HookWatch) -> None:
-        self.call, self.model = call, call.model
-        self.context = 0  # cached tokens of the longest row
-        self.depth, self.layer_passes = layer_count(call.model), 0
-        self._operators, self.watch = operators, watch
-        self._running: Callable[[], AbstractContextManager[None]] = operators.running if operators else nullcontext
-        self._taps: AuxStates | None = None
-        self._views: dict[Any, Any] = {}
-        self.vocabulary_size = 0  # known after the prefill
-        self._prefill_outputs: Any = None
-        self._limit = position_limit(call.model)
+    branches = True  # whether it takes trees, or only chains
+    is_padded = True  # whether a pass costs as much for every sequence as for the one with the largest tree
 
-    @property
-    def room(self) -> int:
-        """The most nodes that the next pass may hold in a row."""
-        left = self._limit - self.context
-        return min(left, MAX_NODES) if left > 0 else MAX_NODES  # past the limit, it was only advice
+    def __init__(self, call: generate_call.Call, operators: Operators | None, watch: HookWatch | None) -> None:
+        self.call, self.model, self.watch = call, call.model, watch or HookWatch()
+        self.operators = operators or Operators()
+        self.in_step: str | None = None  # why its sequences must all gain the same number of tokens, if they must
+        self.batch_invariant = False  # whether logits must not depend on the size of the pass, even in their last bit
+        self.layer_count, self.layer_passes = layer_count(call.model), 0
+        self.hidden_states: list[Any] = []  # for each step of plain decoding, if the call asks for them
+        self.vocabulary_size: int = text_config(call.model).vocab_size
+        self._position_limit = position_limit(call.model)
+        self._added = self._passes = 0
+        self._aux: AuxStates | None = None
+        self._views: dict[Any, Any] | None = None if operators is None else {}
+        self._prefill_outputs: Any = None  # until the first commit
 
-    def tap(self, indices: Sequence[int]) -> None:
+    def add(self, prompt: list[int], max_length: int) -> int:
+        """Returns the new sequence's key."""
+        if self._added >= len(self.call.input_ids):
+            raise Unsupported(f"{type(self.model).__name__} needs padded passes, which a new sequence cannot join")
+        self._added += 1
+        return self._added - 1
+
+    def capture_aux_states(self, indices: Sequence[int]) -> None:
         """From now on, collect these of the model's `hidden_states`."""
-        self._taps = AuxStates(self.model, indices)
-        self.model = self._taps.model
+        self._aux_states().indices = list(indices)
 
-    def tap_last(self) -> None:
-        """From now on, keep the states that the output head reads. Call it after any `tap`."""
-        if self._taps is None:
-            self.tap(())
-        assert self._taps is not None
-        self._taps.last_index = self.depth
+    def capture_last_states(self) -> None:
+        """From now on, collect the input of the output head."""
+        self._aux_states().last_index = self.layer_count
 
-    def last_states(self, nodes: int) -> Tensor | None:
-        """[rows, nodes, width], of the newest pass."""
-        return None if self._taps is None or self._taps.last is None else self._taps.last[:, -nodes:]
-
-    def features_along(self, paths: Sequence[Sequence[int]], nodes: int | None) -> list[Tensor | None]:
-        """Each row's tapped states from the last pass of so many `nodes` or, given None, from its unpadded prompt."""
-        if self._taps is None or (found := self._taps.take()) is None:
-            return [None] * len(paths)
-        if nodes is not None:
-            return [row[-nodes:][list(path)] for row, path in zip(found, paths, strict=True)]
-        if (mask := self.call.attention_mask) is None or mask.shape[1] < found.shape[1]:
-            return list(found)
-        return [row[seen] for row, seen in zip(found, mask[:, -found.shape[1] :].to(found.device).bool(), strict=True)]
+    def _aux_states(self) -> AuxStates:
+        if self._aux is None:
+            self._aux = AuxStates(self.model)
+            self.model = self._aux.model
+        return self._aux
 
     @contextmanager
-    def beside(self, module: Any) -> Iterator[Any]:
-        """A drafter's own module, on the same kernels as the model."""
-        if self._operators is not None and module not in self._views:
-            self._views[module] = make_view(module, self._operators, None)
-        with self._running():
-            yield self._views.get(module, module)
+    def with_kernels(self, module: Any) -> Iterator[Any]:
+        """Gives a drafter's own module the same kernels as the model."""
+        if self._views is not None and module not in self._views:
+            self._views[module] = make_view(module, self.operators, None)
+        with self.operators.running():
+            yield module if self._views is None else self._views[module]
 
-    def prefill(self) -> Scores:
-        self.layer_passes += self.depth
-        with self._running():
-            self._prefill_outputs = generate_call.prefill(self.call.on(self.model))
-        self.vocabulary_size = self._prefill_outputs.logits.shape[-1]
-        return Scores.of(self._prefill_outputs, 1)
+    def prefill(self) -> None:
+        """Read the call's prompts with Transformers' own code. The first `score` returns the result."""
+        self._prefill_with(self.model)
 
-    def keep(self, paths: Sequence[Sequence[int]]) -> None:
-        """Keep these scored nodes in the cache, and forget the others."""
+    def _prefill_with(self, model: Any) -> None:
+        self.layer_passes += self.layer_count
+        with self.operators.running():
+            self._prefill_outputs = outputs = generate_call.prefill(self.call.on(model))
+        self.vocabulary_size = outputs.logits.shape[-1]
+        if self.watch.saw_change:
+            self.in_step = "a forward hook changes the model's values"
+
+    def unread(self, key: int) -> int:
+        """How many tokens of the prompt are still to be read before its last one can be scored."""
+        return 0
+
+    def max_nodes(self, key: int) -> int:
+        # A hook that changes values may expect one token in a pass. Some act only on such passes, so one is run early.
+        if self.watch.saw_change or (self.watch.has_inner_hooks and self._passes <= 1):
+            return 1
+        return self._max_tokens(key)
+
+    def _max_tokens(self, key: int) -> int:
+        left = self._position_limit - self.length(key)
+        return min(left, MAX_NODES) if left > 0 else MAX_NODES  # a model that is past its limit evidently allows that
+
+    def score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int] | None = None) -> dict[int, ScoredTree]:
+        """One pass over these trees, which also reads so many `unread` tokens of each key in `chunks`."""
+        self._passes += 1
+        if self._prefill_outputs is not None:
+            return self._prefill_result().scored(trees)
+        had_seen_change = self.watch.saw_change
+        scored = self._score(trees, chunks or {})
+        if self.watch.saw_change and not had_seen_change and any(len(one.tree) > 1 for one in scored.values()):
+            # A hook has just begun to change values, so the pass is repeated without drafts.
+            self.commit({key: [] for key in trees})
+            return self._score({key: tree.first(1) for key, tree in trees.items()}, {})
+        return scored
+
+    def _score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int]) -> dict[int, ScoredTree]:
+        return self.run({key: Nodes.all(tree) for key, tree in trees.items()}).scored(trees)
+
+    def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
+        """Keep these nodes in the KV cache, and drop the others that ran since the last commit."""
         outputs, self._prefill_outputs = self._prefill_outputs, None
         if outputs is None:
-            self._keep(paths)
-        else:  # only now, so that the first token is not kept waiting
-            self._start(outputs)
+            self._commit(paths)
+            return
+        if self.call.returns("hidden_states"):
+            self.hidden_states.append(generate_call.hidden_states_of(outputs))
+        self._take_over(outputs)  # only now, so that the first token does not wait for it
+
+    def append(self, tokens: Mapping[int, list[int]]) -> None:
+        """Run and commit these tokens, whose logits nobody needs. There is a list for every sequence."""
+        while any(tokens.values()):
+            step = min(APPEND_STEP, *map(self._max_tokens, tokens))
+            chains = {key: Tree.chain(own[:step] or [0]) for key, own in tokens.items()}
+            self.run({key: Nodes(chain, range(len(chain)), 1) for key, chain in chains.items()})
+            self.commit({key: range(len(own[:step])) for key, own in tokens.items()})
+            tokens = {key: own[step:] for key, own in tokens.items()}
+
+    def rewind(self, key: int, tokens: int) -> None:
+        """Take back so many committed tokens of a removed sequence, before its keys go to the call's cache."""
+        raise NotImplementedError(f"The sequences of a {type(self).__name__} advance in step.")
+
+    def prepare_probe(self, trees: Mapping[int, Tree]) -> None:
+        """Called before the probe scores these trees, so that a subclass can have its own features checked."""
+        return
+
+    def _running(self) -> AbstractContextManager[None]:
+        return self.operators.running(self.batch_invariant)
+
+    def _prefill_result(self) -> PassOutput:
+        logits, mask = self._prefill_outputs.logits[:, -1], self.call.attention_mask
+        output = PassOutput(logits, {row: slice(row, row + 1) for row in range(len(logits))})
+        if self._aux is not None:
+            output.last_states = None if self._aux.last is None else self._aux.last[:, -1]
+            if (states := self._aux.take()) is not None:
+                output.aux_states = dict(enumerate(states))
+                if mask is not None and mask.shape[1] >= states.shape[1]:
+                    real = mask[:, -states.shape[1] :].to(states.device).bool()
+                    output.aux_states = {row: own[real[row]] for row, own in output.aux_states.items()}
+        return output
 
     @abstractmethod
-    def _start(self, outputs: Any) -> None:
-        """Take over from the prefill."""
+    def length(self, key: int) -> int:
+        """How many cached tokens the next pass reads for this sequence."""
 
     @abstractmethod
-    def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
-        """Run the nodes from `start` on, one tree per row. Earlier nodes were scored since the last `keep`."""
+    def run(self, work: Mapping[int, Nodes]) -> PassOutput:
+        """One pass. Several can follow each other before a commit, as when a draft model grows a tree."""
 
     @abstractmethod
-    def _keep(self, paths: Sequence[Sequence[int]]) -> None: ...
-
-    def select(self, rows: Sequence[int]) -> None:
-        """Go on with only these rows of the batch."""
-        raise NotImplementedError("The rows of this session advance together.")
+    def _take_over(self, outputs: Any) -> None:
+        """Go on from the cache that Transformers' prefill has filled."""
 
     @abstractmethod
-    def close(self, sequences: Tensor | None) -> Any:
-        """The stock cache. Given the final sequences, it holds what plain decoding would leave."""
+    def _commit(self, paths: Mapping[int, Sequence[int]]) -> None: ...
+
+    @abstractmethod
+    def remove(self, keys: Collection[int]) -> None:
+        """These sequences take part in no further pass."""
+
+    @abstractmethod
+    def close(self, sequences: Tensor | None = None) -> Any:
+        """Returns the call's own cache. Given the call's result, it holds what plain decoding would leave there.
+
+        Closing a batch again does nothing.
+        """
+
+
+class RectangularBatch(Batch):
+    """A batch whose passes have one row for each sequence, padded to the largest tree."""
+
+    _outputs: Any = None  # of the last pass, if the call asks for hidden states
+
+    def _rectangular_output(self, outputs: Any, work: Mapping[int, Nodes], logits: int) -> PassOutput:
+        """`outputs` end with the logits of the last `logits` columns."""
+        width = max(len(nodes.new) for nodes in work.values())
+        ends = {key: (row + 1) * logits - width + len(nodes.new) for row, (key, nodes) in enumerate(work.items())}
+        rows = {key: slice(end - work[key].logits, end) for key, end in ends.items()}
+        output = PassOutput(outputs.logits[:, -logits:].flatten(0, 1), rows)
+        if self._aux is not None:
+            output.last_states = None if self._aux.last is None else self._aux.last[:, -logits:].flatten(0, 1)
+            if (states := self._aux.take()) is not None:
+                output.aux_states = dict(zip(work, states[:, -width:], strict=True))
+        self._outputs = outputs if self.call.returns("hidden_states") else None
+        return output
+
+    def commit(self, paths: Mapping[int, Sequence[int]]) -> None:
+        outputs, self._outputs = self._outputs, None
+        if outputs is not None:
+            self.hidden_states += generate_call.hidden_states_along(outputs, list(paths.values()))
+        super().commit(paths)
+
+
+def logit_columns(work: Mapping[int, Nodes]) -> int:
+    """How many of the last columns of a rectangular pass need logits."""
+    width = max(len(nodes.new) for nodes in work.values())
+    return width - min(len(nodes.new) - nodes.logits for nodes in work.values())

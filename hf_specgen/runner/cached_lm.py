@@ -1,4 +1,4 @@
-"""A second model that reads along with a plain `generate`."""
+"""A second model that is run with a KV cache of its own, one step for each step of a plain `generate`."""
 
 from typing import Any
 

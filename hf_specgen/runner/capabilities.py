@@ -34,13 +34,13 @@ def decoder_cache(cache: Any) -> Any:
 
 @dataclass(frozen=True)
 class Switch:
-    """A length from which a token's result depends on the other tokens in its pass. No draft may cross it."""
+    """A length beyond which a token's result depends on the other tokens in its pass. No draft may cross it."""
 
     length: int
     cause: str
     settles: bool = False  # whether passes are safe again once it is behind them
 
-    def room(self, position: int, columns: int) -> int:
+    def max_tokens(self, position: int, columns: int) -> int:
         """The most tokens in a pass that starts at this position, after this many columns."""
         if not self.settles:
             return self.length - max(position, columns) - 1
@@ -119,11 +119,35 @@ def _has_dropout(model: Any) -> bool:
     )
 
 
-def allows_trees(call: generate_call.Call) -> bool:
+def left_padding(call: generate_call.Call) -> list[int] | None:
+    """How many columns are masked at the start of each row. None if any other column is masked."""
+    if (mask := call.attention_mask) is None or not len(mask):
+        return [0] * len(call.input_ids)
+    mask = mask.bool().cpu()
+    is_left_padded = (mask[:, 1:] >= mask[:, :-1]).all() and mask[:, -1].all()
+    return (~mask).sum(dim=1).tolist() if is_left_padded else None
+
+
+def has_only_tokens(call: generate_call.Call) -> bool:
+    """Whether the prompts are tokens at their usual positions, with no embeddings, images or cached start."""
+    ids, inputs = call.input_ids, call.model_kwargs
+    mask = ids.new_ones(ids.shape) if call.attention_mask is None else call.attention_mask.to(ids.device)
+    positions = inputs["position_ids"].to(ids.device)
+    return (
+        all(inputs.get(name) is None for name in generate_call.PREFILL_ONLY_INPUTS)
+        and int(call.cache.get_seq_length()) == 0
+        and mask.shape == ids.shape
+        and positions.shape in (ids.shape, (1, ids.shape[1]))
+        and bool(((positions == mask.cumsum(dim=1) - 1) | (mask == 0)).all())
+    )
+
+
+def allows_trees(call: generate_call.Call, longest: int | None = None) -> bool:
+    """`longest` is the most columns that a row will have, if that does not follow from the call."""
     config, cache, inputs = text_config(call.model), call.cache, call.model_kwargs
     if type(cache) not in (DynamicCache, StaticCache) or inputs.get("position_ids") is None:
         return False
-    longest = _prompt_end(call) + call.max_length - call.input_ids.shape[1] + MAX_NODES
+    longest = longest or _prompt_end(call) + call.max_length - call.input_ids.shape[1] + MAX_NODES
     windows = attention_windows(call.model)
     sliding = {index for index, layer in enumerate(cache.layers) if getattr(layer, "is_sliding", True)}
     switch = length_switch(call.model)
@@ -131,13 +155,13 @@ def allows_trees(call: generate_call.Call) -> bool:
         attention_backend(call.model) in ("eager", "sdpa")
         and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
         and all(kind in ("full_attention", "sliding_attention") for kind, _ in windows)
-        # Where the cache does not enforce a window, only the model knows whether it applies one.
+        # If the cache does not enforce a window, we cannot tell whether the model applies it.
         and all(window is None or window >= longest or index in sliding for index, (_, window) in enumerate(windows))
         and all(
             value is None or name in _TREE_INPUTS | generate_call.PREFILL_ONLY_INPUTS for name, value in inputs.items()
         )
         and (switch is None or longest < switch.length)
-        # A window that the model applies by itself counts columns, and a tree's columns are not positions.
+        # A model that applies a window by itself counts columns, but in a tree a column is not a position.
         and not any(
             "window" in name
             and not _HARMLESS_WINDOW_SETTING.fullmatch(name)

@@ -1,6 +1,6 @@
 """Running some of a model's layers and not others, through the model's own `forward`.
 
-Embeddings, masks, positions, the final norm and the head stay the model's business, so no class is forked.
+The model still computes the embeddings, masks, positions, final norm and head, so no model class is copied.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -25,7 +25,7 @@ def decoder_layers(model: Any) -> nn.ModuleList | None:
 
 
 class LayerGate:
-    """Stands before each decoder layer of a view. One whole pass must run before any layer is skipped."""
+    """Wraps each decoder layer of a view. One whole pass must run first, to show what each layer returns."""
 
     def __init__(self, view: Any) -> None:
         layers = decoder_layers(view)

@@ -1,20 +1,23 @@
-"""A model as the loop sees it: what it can do, what a pass costs, and sessions on it."""
+"""All that is kept for one model between calls: its operators, probe results, pass costs and KV buffers."""
 
 import hashlib
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..core.cost import PassCost
+from ..core.operators import Operators
 from ..hf import generate_call
-from ..hf.config import attention_backend
-from ..hf.hooks import HookWatch, unwatched_hooks
+from ..hf.config import attention_backend, attention_windows
+from ..hf.generate_call import Call
+from ..hf.hooks import HookWatch, count_hooks, unwatched_hooks
 from ..hf.placement import input_device, is_compiled
 from ..hf.view import can_be_viewed, make_view
 from ..kernels import operators_for
@@ -24,190 +27,258 @@ from . import capabilities
 from .batch import Batch
 from .capabilities import Unsupported
 from .chain_batch import ChainBatch
-from .layers import decoder_layers
+from .flat_batch import FlatBatch
+from .kv_pool import KeptPools, LayerShape
 from .padded_batch import PaddedBatch
-from .probe import Probe, sample_tokens
-from .split_batch import SplitBatch
+from .probe import Probe, read_prompts, sample_tokens
 from .static_batch import WIDTHS, StaticBatch
 from .timing import SIZES, measure_pass_cost
 
 Value = TypeVar("Value")
-_findings: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
-_finding = threading.RLock()  # one at a time, or threads would spoil each other's timings
+_runners: weakref.WeakKeyDictionary[Any, tuple[KeptPools, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
+_measuring = threading.RLock()  # one measurement at a time, or threads would spoil each other's timings
 
 
-class ModelRunner:
-    """Cheap to make for each call: what was found out about a model is kept for as long as it lives."""
+class Setup(NamedTuple):
+    """All about a model that its measurements depend on. When any of it changes, the model gets another runner."""
 
-    def __init__(self, model: Any, kernels: bool = True, prepack: bool = False) -> None:
-        self.model = model
-        self._viewable = can_be_viewed(model)
-        hooks = unwatched_hooks(model, self._viewable)
-        self._has_unwatched_hooks, self._patches = bool(hooks), capabilities.patches(model) + hooks
-        device = input_device(model)
-        self._compiled = is_compiled(model)
-        kernels = kernels and self._viewable and not (self._compiled or torch.is_autocast_enabled(device.type))
+    classes: str
+    dtype: str
+    device: str
+    autocast: str | None
+    attention: str
+    device_map: str
+    threads: int
+    viewable: bool
+    compiled: bool
+    kernels: bool
+    prepack: bool
+
+    @classmethod
+    def of(cls, model: Any, kernels: bool, prepack: bool) -> "Setup":
+        device, viewable, compiled = input_device(model), can_be_viewed(model), is_compiled(model)
+        autocast = str(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
-        self._identity = (
+        return cls(
             hashlib.sha256(classes.encode()).hexdigest(),
             str(model.dtype),
-            device_name(device),
-            torch.is_autocast_enabled(device.type),
+            f"{device} {device_name(device)}",
+            autocast,
             attention_backend(model),
             str(getattr(model, "hf_device_map", None)),
             torch.get_num_threads(),
-            kernels,
+            viewable,
+            compiled,
+            kernels and viewable and not (compiled or autocast),
             prepack,
         )
-        self._operators = None
-        if kernels:
-            operators = self._once("operators", lambda: operators_for(model, device, prepack))
-            self._operators = operators if operators is not None and operators.usable() else None
 
-    def open(self, call: generate_call.Call, exit_layer: int | None = None) -> Batch:
-        """The most able session that is right for this call. Raises `Unsupported` if none is.
 
-        With an `exit_layer`, it is a `SplitBatch` if that many layers can run ahead of the others.
+class ModelRunner:
+    """Opens batches on a model. It lives as long as the model, and does not keep the model alive."""
+
+    def __init__(self, model: Any, setup: Setup, kept: KeptPools) -> None:
+        """Private: use `of`."""
+        self._model, self._setup, self._kept = weakref.ref(model), setup, kept
+        self._known: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, model: Any, kernels: bool = True, prepack: bool = False) -> "ModelRunner":
+        setup = Setup.of(model, kernels, prepack)
+        kept, by_setup = _runners.setdefault(model, (KeptPools(), {}))
+        return by_setup.setdefault(setup, cls(model, setup, kept))
+
+    @property
+    def model(self) -> Any:
+        return self._model()
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._kept.nbytes
+
+    def release(self) -> None:
+        """Free the buffers that are kept for the next call. Calls that are running keep theirs."""
+        self._kept.release()
+        if (operators := self._known.get("operators")) is not None:
+            operators.release()
+
+    def open(self, call: Call, flat: type[FlatBatch] | None = FlatBatch, **options: Any) -> Batch:
+        """The fastest kind of batch that is right for this call. Raises `Unsupported` if none is.
+
+        `flat` can be a drafter's own subclass, which takes `options`, or None to rule out flat passes.
         """
-        kind = self._session_kind(call)
-        if (
-            kind is PaddedBatch
-            and exit_layer is not None
-            and self._viewable
-            and not (self._has_unwatched_hooks or call.returns("hidden_states"))
-            and decoder_layers(self.model) is not None
-            and self._passes_trial(SplitBatch, call, exit_layer=exit_layer)
-        ):
-            return self._session(SplitBatch, call, HookWatch(), exit_layer=exit_layer)
-        if kind is StaticBatch and not self._compiled:
-            return self._session(kind, call, HookWatch(), compile_options=generate_call.compile_options(call))
-        return self._session(kind, call, HookWatch())
+        kind = self._kind_for(call, allow_flat=flat is not None)
+        if kind is FlatBatch and flat is not None and self._passes_probe(flat, call, **options):
+            return self._batch(flat, call, HookWatch(), **options)
+        if kind is StaticBatch and not self._setup.compiled:
+            return self._batch(kind, call, HookWatch(), compile_options=generate_call.compile_options(call))
+        return self._batch(kind, call, HookWatch())
 
-    def can_split(self, exit_layer: int) -> bool:
-        """Whether an ordinary call would get a `SplitBatch`."""
-        if self.model.config.is_encoder_decoder or self.warm_up(timed=False):
-            return False
-        return isinstance(self.open(self._own_call(sample_tokens(self.model, 2), None), exit_layer), SplitBatch)
+    def open_empty(self, flat: type[FlatBatch] = FlatBatch, **options: Any) -> Batch:
+        """A flat batch that belongs to no `generate` call, which sequences of any length can join."""
+        if not self.model.config.is_encoder_decoder:
+            call = self._own_call()
+            if (
+                self._kind_for(call) is FlatBatch
+                and capabilities.allows_trees(call, longest=sys.maxsize)
+                and capabilities.has_only_tokens(call)
+            ):
+                return self.open(call.without_rows(), flat, **options)
+        raise Unsupported(f"{type(self.model).__name__} needs padded passes, which a new sequence cannot join")
 
-    def returns_hidden_states(self, indices: Sequence[int]) -> bool:
-        """Whether these `hidden_states` can be had. A model that cannot speculate is never asked for them."""
-        if self.warm_up(timed=False):
-            return True
-
-        def trial() -> bool:
-            call = self._own_call(sample_tokens(self.model, 2), None)
-            session = self._session(self._session_kind(call), call)
-            session.tap(indices)
-            session.prefill()
-            return session.features_along([[0]], None)[0] is not None
-
-        return self._once(("taps", *indices), trial)
-
-    def pass_cost(self, call: generate_call.Call) -> PassCost:
-        kind = self._session_kind(call)
-
-        def measure() -> dict[str, Any]:
-            tokens = sample_tokens(self.model, max(SIZES))
-            session = self._session(kind, self._own_call(tokens[:2], call))
-            session.prefill()
-            session.keep([[0]])
-            cost = measure_pass_cost(session, tokens)
-            return asdict(cost.in_steps(WIDTHS) if kind is StaticBatch else cost)
-
-        def recall() -> PassCost:
-            key = [kind.__name__, self._identity, self.model.config.to_json_string()]
-            return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
-
-        return self._once(("cost", kind), recall)
-
-    def open_own(self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None) -> Batch:
-        """A prefilled session for a caller that is not `generate`: a drafter that runs this model."""
-        return _prefilled(self.open(generate_call.prepare_own_call(self.model, tokens, encoder_inputs)))
-
-    def open_own_batch(self, rows: list[list[int]]) -> Batch | None:
-        """The same for several texts, or None if they could not advance apart."""
+    def supports(self, flat: type[FlatBatch], **options: Any) -> bool:
+        """Whether an ordinary call would get this kind of flat batch. Call it after a successful `warm_up`."""
         if self.model.config.is_encoder_decoder:
-            return None
-        session = self.open(generate_call.prepare_own_batch(self.model, rows))
-        return _prefilled(session) if session.rows_can_part else None
+            return False
+        call = self._own_call()
+        return self._kind_for(call) is FlatBatch and self._passes_probe(flat, call, **options)
+
+    def open_prefilled(
+        self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None, allow_flat: bool = True
+    ) -> Batch:
+        """A batch that has read one sequence, whose key is 0. Without `allow_flat`, it is a padded one."""
+        call = generate_call.prepare_own_call(self.model, [tokens], encoder_inputs)
+        batch = self.open(call, FlatBatch if allow_flat else None)
+        read_prompts(batch)
+        return batch
 
     def warm_up(self, timed: bool) -> str | None:
         """Do now what the first call would. Returns why the model cannot speculate, if that is known yet."""
         if self.model.config.is_encoder_decoder:  # it has to wait for real inputs
             return None
         try:
-            call = self._own_call(sample_tokens(self.model, 2), None)
-            self._session_kind(call)
+            call = self._own_call()
+            kind = self._kind_for(call)
         except Exception as obstacle:  # some models cannot even prepare a call from text alone
             return str(obstacle)
         if timed:
-            self.pass_cost(call)
+            self.pass_cost(kind, call)
         return None
 
-    def _session_kind(self, call: generate_call.Call) -> type[Batch]:
+    def returns_hidden_states(self, indices: Sequence[int]) -> bool:
+        """Whether these `hidden_states` can be had. A model that cannot speculate is never asked for them."""
+        if self.warm_up(timed=False):
+            return True
+
+        def probe() -> bool:
+            call = self._own_call()
+            batch = self._batch(self._kind_for(call), call)
+            batch.capture_aux_states(indices)
+            return read_prompts(batch)[0].aux_states is not None
+
+        return self._once(("hidden states", *indices), probe)
+
+    def pass_cost(self, kind: type[Batch], call: Call) -> PassCost:
+        kind = FlatBatch if issubclass(kind, FlatBatch) else kind
+
+        def measure() -> dict[str, Any]:
+            batch = self._batch(kind, self._own_call(call))
+            read_prompts(batch)
+            cost = measure_pass_cost(batch, sample_tokens(self.model, max(SIZES)))
+            return asdict(cost.padded_to(WIDTHS) if kind is StaticBatch else cost)
+
+        def recall() -> PassCost:
+            key = [kind.__name__, self._setup, self.model.config.to_json_string()]
+            return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
+
+        return self._once(("cost", kind), recall)
+
+    def _kind_for(self, call: Call, allow_flat: bool = True) -> type[Batch]:
+        if not len(call.input_ids):
+            return FlatBatch
         capabilities.check_call(call)
         if capabilities.allows_trees(call):
-            if self._wants_fixed_shapes(call) and self._passes_trial(StaticBatch, call):
+            if self._wants_static_shapes(call) and self._passes_probe(StaticBatch, call):
                 return StaticBatch
-            if self._passes_trial(PaddedBatch, call):
+            if allow_flat and self._allows_flat(call) and self._passes_probe(FlatBatch, call):
+                return FlatBatch
+            if self._passes_probe(PaddedBatch, call):
                 return PaddedBatch
         capabilities.check_rewinds(call)
-        if self._passes_trial(ChainBatch, call):
+        if self._passes_probe(ChainBatch, call):
             return ChainBatch
         raise Unsupported(
             f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
         )
 
-    def _wants_fixed_shapes(self, call: generate_call.Call) -> bool:
-        compiles = self._compiled or (self._viewable and generate_call.compile_options(call) is not None)
+    def _wants_static_shapes(self, call: Call) -> bool:
+        compiles = self._setup.compiled or (self._setup.viewable and generate_call.compile_options(call) is not None)
         return compiles and not call.returns("hidden_states")
 
-    def _passes_trial(self, kind: type[Batch], call: generate_call.Call, **options: Any) -> bool:
+    def _allows_flat(self, call: Call) -> bool:
+        """Hooks inside the model, and the hidden states that a call returns, expect one row for each sequence."""
+        outer, inner = count_hooks(self.model)
+        return (
+            self._setup.viewable
+            and not (self._setup.compiled or inner or unwatched_hooks(self.model, True))
+            and not call.returns("hidden_states")
+            and capabilities.left_padding(call) is not None
+            and (not outer or len(call.input_ids) == 1 or capabilities.has_only_tokens(call))
+        )
+
+    def _passes_probe(self, kind: type[Batch], call: Call, **options: Any) -> bool:
+        model = self.model
+        patches = capabilities.patches(model) + unwatched_hooks(model, self._setup.viewable)
+
         def run() -> bool:
-            plain = make_view(self.model, None, None) if self._viewable else self.model
-            probe = Probe(plain, _first_encoded_row(call), padded=issubclass(kind, PaddedBatch))
-            return probe.passes(lambda trial: self._session(kind, trial, **options))
+            probe = Probe(self._plain_view(), _first_encoded_row(call), kind)
+            return probe.passes(lambda own: self._batch(kind, own.on(model), **options))
 
         def recall() -> bool:
-            if self._patches or not _is_stock(self.model):
+            if patches or not _is_stock(model):
                 return run()
-            key = [kind.__name__, options, self._identity, self.model.name_or_path, self.model.config.to_json_string()]
-            return disk_cache.remembered("trial", key, run, valid=lambda passed: passed is True)
+            key = [kind.__name__, options, self._setup, model.name_or_path, model.config.to_json_string()]
+            return disk_cache.remembered("probe", key, run, valid=lambda passed: passed is True)
 
-        return self._once(("trial", kind, *options.values(), self._patches), recall)
+        return self._once(("probe", kind, *options.values(), patches), recall)
 
-    def _own_call(self, tokens: list[int], like: generate_call.Call | None) -> generate_call.Call:
-        return generate_call.prepare_own_call(self.model, tokens, _first_encoded_row(like) if like else None)
+    def _batch(self, kind: Any, call: Call, watch: HookWatch | None = None, **options: Any) -> Batch:
+        """Without a `watch`, the batch is for made-up tokens, and users' hooks do not fire."""
+        operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
+        if issubclass(kind, FlatBatch):
+            return kind(call, operators, watch, self._layer_shapes(), self._kept, **options)
+        model = make_view(self.model, operators, watch) if self._setup.viewable else self.model
+        batch = kind(call.on(model), operators, watch, **options)
+        if unwatched_hooks(self.model, self._setup.viewable):
+            batch.in_step = "a forward hook that we cannot watch may treat rows by their index"
+        return batch
 
-    def _session(
-        self, kind: type[Batch], call: generate_call.Call, watch: HookWatch | None = None, **options: Any
-    ) -> Batch:
-        operators = None if kind is StaticBatch else self._operators  # the compiler brings its own
-        model = make_view(self.model, operators, watch) if self._viewable else self.model
-        session = kind(call.on(model), operators, watch or HookWatch(), **options)
-        if self._has_unwatched_hooks:
-            session.rows_can_part = False  # such a hook may treat rows by their index
-        return session
+    def _operators(self) -> Operators | None:
+        if not self._setup.kernels:
+            return None
+        model = self.model
+        operators = self._once("operators", lambda: operators_for(model, input_device(model), self._setup.prepack))
+        return operators if operators is not None and operators.usable() else None
+
+    def _layer_shapes(self) -> tuple[LayerShape | None, ...]:
+        def find() -> tuple[LayerShape | None, ...]:
+            operators = self._operators()
+            call = self._own_call().on(make_view(self.model, operators, None))
+            with (operators or Operators()).running():
+                generate_call.prefill(call)
+            layers = zip(call.cache.layers, attention_windows(self.model), strict=False)
+            return tuple(LayerShape.of(layer, window) for layer, (_, window) in layers)
+
+        return self._once("layer shapes", find)
+
+    def _plain_view(self) -> Any:
+        return make_view(self.model, None, None) if self._setup.viewable else self.model
+
+    def _own_call(self, like: Call | None = None) -> Call:
+        encoded = _first_encoded_row(like) if like else None
+        return generate_call.prepare_own_call(self.model, [sample_tokens(self.model, 2)], encoded)
 
     def _once(self, name: Any, find: Callable[[], Value]) -> Value:
-        known = _findings.setdefault(self.model, {})
-        key = (name, self._identity)
-        if key not in known:
+        if name not in self._known:
             # Made-up passes are not worth compiling, and a CUDA graph would overwrite the outputs that they compare.
             with (
-                _finding,
+                _measuring,
                 torch.no_grad(),
-                torch.compiler.set_stance("force_eager") if self._compiled else nullcontext(),
+                torch.compiler.set_stance("force_eager") if self._setup.compiled else nullcontext(),
             ):
-                if key not in known:
-                    known[key] = find()
-        return known[key]
-
-
-def _prefilled(session: Batch) -> Batch:
-    session.prefill()
-    session.keep([[0]] * len(session.call.input_ids))
-    return session
+                if name not in self._known:
+                    self._known[name] = find()
+        return self._known[name]
 
 
 def _is_stock(model: Any) -> bool:
@@ -216,7 +287,7 @@ def _is_stock(model: Any) -> bool:
     return bool(model.name_or_path) and all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
 
 
-def _first_encoded_row(call: generate_call.Call) -> dict[str, Any] | None:
+def _first_encoded_row(call: Call) -> dict[str, Any] | None:
     if not call.model.config.is_encoder_decoder:
         return None
     encoded: dict[str, Any] = {

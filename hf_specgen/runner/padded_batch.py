@@ -1,7 +1,7 @@
-"""Trees on ordinary attention: a mask that shows each node its ancestors, and positions by depth."""
+"""Trees in padded passes, under a dense mask. It serves the calls and models that flat passes cannot."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,11 @@ from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows
 from ..hf.placement import input_device
 from ..utils.machine import send
-from .batch import Batch, Scores
+from .batch import Nodes, PassOutput, RectangularBatch, logit_columns
 from .padded_cache import Cursor, PaddedLayer
 
-FILL_STEP = 64
 
-
-class Pass(NamedTuple):
+class PaddedPass(NamedTuple):
     """The model's inputs, on the host. Each array starts with [rows, nodes]."""
 
     tokens: NDArray[np.int64]
@@ -30,17 +28,17 @@ class Pass(NamedTuple):
     logits: int  # how many of the last nodes need them
 
 
-class PaddedBatch(Batch):
-    branches = True
-    rows_can_part = True
+class PaddedBatch(RectangularBatch):
+    """Every pass takes all the rows that have not been removed."""
+
     layer_kind = PaddedLayer
     layers: Sequence[PaddedLayer] = ()
 
-    def _start(self, outputs: Any) -> None:
+    def _take_over(self, outputs: Any) -> None:
         kwargs, original = self.call.model_kwargs, self.call.cache
-        self.context = self._prefilled = int(original.get_seq_length())
+        self._prefilled = int(original.get_seq_length())
         batch = len(self.call.input_ids)
-        self.cursor = Cursor([self.context] * batch, batch)
+        self.cursor = Cursor([self._prefilled] * batch, batch)
         self._rows = list(range(batch))  # the batch's rows, in the order of the buffers
         self._device = input_device(self.model)
 
@@ -57,7 +55,7 @@ class PaddedBatch(Batch):
         self._unmasked = None if mask is None else mask.bool().cpu().numpy()  # [batch, prefilled]
         last = kwargs["position_ids"][..., -1:]
         # A token's position is its column plus this. It has leading axes in some image-text models.
-        self.position_shift = (last.expand(*last.shape[:-2], batch, 1) + 1 - self.context).to(self._device)
+        self._position_shift = (last.expand(*last.shape[:-2], batch, 1) + 1 - self._prefilled).to(self._device)
         self._inputs = {
             name: value
             for name, value in kwargs.items()
@@ -65,26 +63,37 @@ class PaddedBatch(Batch):
         }
         self._additive = attention_backend(self.model) == "eager"
 
-    def score(self, trees: Sequence[Tree], start: int = 0, last_only: bool = False) -> Scores:
-        wanted = 1 if last_only else max(map(len, trees)) - start
-        self.layer_passes += self.depth
+    def length(self, key: int) -> int:
+        return self.cursor.longest
+
+    def shift_positions(self, shift: int) -> None:
+        self._position_shift = self._position_shift + shift
+
+    def run(self, work: Mapping[int, Nodes]) -> PassOutput:
+        work = {row: work[row] for row in self._rows[: self.cursor.active]}
+        trees, start, logits = (
+            [nodes.tree for nodes in work.values()],
+            next(iter(work.values())).new[0],
+            logit_columns(work),
+        )
+        self.layer_passes += self.layer_count
         with self._running():
-            return Scores.of(self.model(**self._inputs_for(trees, start, wanted)), wanted)
+            return self._rectangular_output(self.model(**self._inputs_for(trees, start, logits)), work, logits)
 
     def _inputs_for(self, trees: Sequence[Tree], start: int, wanted: int) -> dict[str, Any]:
         """Also points the cache at the columns that these nodes will take."""
         cursor = self.cursor
         width = cursor.pending = max(len(tree) for tree in trees)
-        # Rows with smaller trees are filled up with further roots.
+        # Rows with smaller trees are padded with copies of their root.
         tokens = [(tree.tokens + tree.tokens[:1] * (width - len(tree)))[start:] for tree in trees]
         depths = np.array([tree.depths + [0] * (width - len(tree)) for tree in trees])
         ends = np.array(cursor.ends[: cursor.active])[:, None]
         visible = {kind: self._visible(trees, depths, window)[:, start:] for kind, window in self._windows.items()}
         columns = ends + np.arange(start, width)
-        plan = self._place(Pass(np.array(tokens), columns, ends + depths[:, start:], visible, wanted))
+        plan = self._place(PaddedPass(np.array(tokens), columns, ends + depths[:, start:], visible, wanted))
 
         masks = {kind: self._mask(one) for kind, one in plan.visible.items()}
-        shift = self.position_shift
+        shift = self._position_shift
         if len(self._rows) > 1:
             shift = shift[..., send(self._rows[: cursor.active], self._device), :]
         inputs = {
@@ -99,7 +108,7 @@ class PaddedBatch(Batch):
             inputs["logits_to_keep"] = plan.logits
         return inputs
 
-    def _place(self, plan: Pass) -> Pass:
+    def _place(self, plan: PaddedPass) -> PaddedPass:
         cursor = self.cursor
         cursor.index = None
         if cursor.shortest != cursor.longest:
@@ -107,7 +116,7 @@ class PaddedBatch(Batch):
         return plan
 
     def _visible(self, trees: Sequence[Tree], depths: Any, window: int | None) -> NDArray[np.bool_]:
-        """[rows, nodes, columns]: it grows with the context, never with its square."""
+        """[rows, nodes, columns]"""
         cursor, width = self.cursor, depths.shape[1]
         first = cursor.first_visible(window)
         visible = np.zeros((len(trees), width, cursor.longest + width - first), dtype=bool)
@@ -127,39 +136,39 @@ class PaddedBatch(Batch):
         return visible
 
     def _mask(self, visible: NDArray[np.bool_]) -> Tensor:
-        mask, cursor = send(visible[:, None], self._device), self.cursor
-        if self._additive:
-            dtype = self.model.dtype
-            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
-        if self._operators is not None:
-            first = cursor.longest + cursor.pending - visible.shape[2]
-            self._operators.describe(mask, visible, [end - first for end in cursor.ends[: cursor.active]])
-        return mask
+        mask, dtype = send(visible[:, None], self._device), self.model.dtype
+        return (
+            torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min) if self._additive else mask
+        )
 
-    def _keep(self, paths: Sequence[Sequence[int]]) -> None:
+    def _commit(self, paths: Mapping[int, Sequence[int]]) -> None:
         cursor = self.cursor
         if not cursor.pending:
             return
+        ordered = [paths[row] for row in self._rows[: cursor.active]]
         moves = [
             (slot, cursor.ends[slot] + node, cursor.ends[slot] + depth)
-            for slot, path in enumerate(paths)
+            for slot, path in enumerate(ordered)
             for depth, node in enumerate(path)
             if node != depth
         ]
-        self._move(self.layers, moves)
-        for slot, path in enumerate(paths):
-            cursor.ends[slot] += len(path)
-        cursor.pending = 0
-        self.context = cursor.longest
-
-    def _move(self, layers: Sequence[PaddedLayer], moves: list[tuple[int, int, int]]) -> None:
-        """Each move is a row, the column to copy, and its new place."""
         if moves:
             rows, sources, places = send(np.array(moves).T, self._device)
-            for layer in layers:
+            for layer in self.layers:
                 layer.move(rows, sources, places)
+        for slot, path in enumerate(ordered):
+            cursor.ends[slot] += len(path)
+        cursor.pending = 0
 
-    def select(self, rows: Sequence[int]) -> None:
+    def rewind(self, key: int, tokens: int) -> None:
+        self.cursor.ends[self._rows.index(key)] -= tokens
+
+    def remove(self, keys: Collection[int]) -> None:
+        if self.layers and (rows := [row for row in self._rows[: self.cursor.active] if row not in keys]):
+            self._select(rows)
+
+    def _select(self, rows: Sequence[int]) -> None:
+        """Go on with only these rows. The others stay in the buffers if the call's cache needs them."""
         order = [self._rows.index(row) for row in rows]
         if self.call.cache_escapes:
             order += [slot for slot in range(len(self._rows)) if slot not in order]
@@ -167,34 +176,29 @@ class PaddedBatch(Batch):
             for layer in self.layers:
                 layer.reorder_rows(order)
         if len(order) == 1 < len(self._rows):
-            self.position_shift = self.position_shift[..., list(rows), :]
+            self._position_shift = self._position_shift[..., list(rows), :]
         self._rows = [self._rows[slot] for slot in order]
         self.cursor.ends = [self.cursor.ends[slot] for slot in order]
         self.cursor.active = len(rows)
-        self.context = self.cursor.longest
 
-    def close(self, sequences: Tensor | None) -> Any:
+    def close(self, sequences: Tensor | None = None) -> Any:
         if not self.layers or not self.call.cache_escapes:
             return self.call.cache
         try:
             if sequences is not None:
                 self._fill(sequences[:, self.call.input_ids.shape[1] : -1].tolist())
         finally:
-            self.select(sorted(self._rows))
+            self._select(sorted(self._rows))
             for layer in self.layers:
                 layer.hand_back(self.cursor.shortest)
+            self.layers = ()
         return self.call.cache
 
     def _fill(self, new_tokens: list[list[int]]) -> None:
-        """Plain decoding feeds padding to rows that have ended. Here that is made up for in bulk."""
-        while True:
-            done = {row: end - self._prefilled for row, end in zip(self._rows, self.cursor.ends, strict=True)}
-            missing = {
-                row: new_tokens[row][count:][:FILL_STEP] for row, count in done.items() if count < len(new_tokens[row])
-            }
-            if not missing:
-                return
-            self.select(list(missing))
-            chains = [Tree.chain(tokens[: self.room]) for tokens in missing.values()]
-            self.score(chains, last_only=True)
-            self.keep([range(len(chain)) for chain in chains])
+        """Plain decoding feeds padding to the rows that have ended. Here they get it in bulk."""
+        fed = {row: end - self._prefilled for row, end in zip(self._rows, self.cursor.ends, strict=True)}
+        # Rows that need the same amount go together, so that none is padded beyond the model's last position.
+        for count in sorted(set(fed.values()) - {len(new_tokens[0])}):
+            missing = {row: new_tokens[row][count:] for row, own in fed.items() if own == count}
+            self._select(list(missing))
+            self.append(missing)

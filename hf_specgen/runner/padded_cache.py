@@ -1,4 +1,4 @@
-"""Keys and values that grow in place, with a length of its own for each row of the batch."""
+"""The KV cache of padded passes. It grows in place, and each row has a length of its own."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,9 @@ SPARE_COLUMNS = 128
 class Cursor:
     """Where the current pass writes. All layers share one. Columns count from the start of the text."""
 
-    ends: list[int]  # kept columns of each row; rows that still run come first
+    ends: list[int]  # committed columns of each row; rows that still run come first
     active: int
-    pending: int = 0  # columns scored after each row's end, and not yet kept or dropped
+    pending: int = 0  # columns scored after each row's end, and not yet committed or dropped
     index: tuple[Tensor, Tensor] | None = None  # (rows, columns) to write, if the ends differ
     claimed_extra: int = 0  # added to the reported length, to find models that take positions from it
 
@@ -33,7 +33,7 @@ class Cursor:
 
 
 class PaddedLayer(DynamicLayer):
-    """Stands in for one stock cache layer during a call, and fills it in again afterwards."""
+    """Replaces one layer of Transformers' cache during a call, and refills that layer afterwards."""
 
     def __init__(self, original: Any, cursor: Cursor, window: int | None) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class PaddedLayer(DynamicLayer):
     def _resize(self, first: int, end: int) -> None:
         size = end - first
         for which, old in enumerate(self._buffers):
-            # Zeros, because masking does not silence a NaN left in unused memory.
+            # Zeros, because a mask does not hide a NaN that was left in unused memory.
             new = old.new_zeros((*old.shape[:2], size + max(SPARE_COLUMNS, size // 8), old.shape[3]))
             kept = old[:, :, first - self._first :]
             new[:, :, : kept.shape[2]] = kept
@@ -106,7 +106,7 @@ class PaddedLayer(DynamicLayer):
 
 
 class StaticPaddedLayer(PaddedLayer):
-    """Its buffers keep their shape and address. Only tensors say where to write: numbers would be compiled in."""
+    """Its buffers keep their shape and address. Indices are tensors: Python integers would force a recompilation."""
 
     def reserve(self, columns: int) -> None:
         for which, old in enumerate(self._buffers):

@@ -1,4 +1,4 @@
-"""A short trial that shows whether a model gives its plain logits when drafts are scored and dropped.
+"""A short run that shows whether a model gives its plain logits when drafts are scored and dropped.
 
 Models differ in ways that no setting reveals: some ignore a mask or positions, and some keep state
 that the cache does not rewind. So nothing is assumed from a model's name.
@@ -11,42 +11,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.protocols import ScoredTree
 from ..core.tree import Tree
 from ..hf import generate_call
 from ..hf.config import text_config
 from ..hf.placement import input_device
 from .batch import Batch
+from .flat_attention import CLAIMED_LENGTH
+from .flat_batch import FlatBatch
 from .padded_batch import PaddedBatch
-from .split_batch import SplitBatch
 
 logger = logging.getLogger(__name__)
 PROMPT, STEPS, DECOYS = 3, 5, 5
 
 
 class Probe:
-    def __init__(self, model: Any, encoded: dict[str, Any] | None, padded: bool) -> None:
-        """A `padded` prompt shows whether the model reads a padding mask as we do in building ours."""
-        self._model, self._encoded, self._masked = model, encoded, int(padded)
-        tokens = sample_tokens(model, PROMPT + STEPS + DECOYS)
-        self._prompt, self._text, self._decoys = tokens[:PROMPT], tokens[PROMPT:-DECOYS], tokens[-DECOYS:]
+    """A made-up text is decoded plainly, and then scored again among decoys: tokens that it must not attend to."""
 
-    def passes(self, open_session: Callable[[generate_call.Call], Batch]) -> bool:
+    def __init__(self, model: Any, encoded: dict[str, Any] | None, kind: type[Batch]) -> None:
+        self._model, self._encoded = model, encoded
+        self._masked = int(kind.branches)  # a padded prompt shows whether the model reads a padding mask as we do
+        tokens = sample_tokens(model, PROMPT + STEPS + DECOYS)
+        prompt, self._text, self._decoys = tokens[:PROMPT], tokens[PROMPT:-DECOYS], tokens[-DECOYS:]
+        # In a flat pass, another sequence goes before the text, to show whether the model mixes the two.
+        self._prompts = [prompt] if kind.is_padded else [self._decoys[:PROMPT], prompt]
+        self._key = len(self._prompts) - 1
+
+    def passes(self, open_batch: Callable[[generate_call.Call], Batch]) -> bool:
         try:
-            return self._matches(open_session(self._call()))
+            return self._matches(open_batch(self._call()))
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:  # whatever the model objects to, the answer is no
-            logger.debug("%s failed the trial", type(self._model).__name__, exc_info=True)
+            logger.debug("%s failed the probe", type(self._model).__name__, exc_info=True)
             return False
 
     def _call(self) -> generate_call.Call:
-        return generate_call.prepare_own_call(self._model, self._prompt, self._encoded, STEPS + 1, self._masked)
+        return generate_call.prepare_own_call(self._model, self._prompts, self._encoded, STEPS + 1, self._masked)
 
     def _plain_logits(self) -> Tensor:
         seen: list[Tensor] = []
 
         def record_and_force(_ids: Tensor, logits: Tensor) -> Tensor:
-            seen.append(logits[0].clone())
+            seen.append(logits[-1].clone())
             forced = torch.zeros_like(logits)
             forced[:, self._text[(len(seen) - 1) % STEPS]] = 1
             return forced
@@ -56,18 +63,17 @@ class Probe:
         generate_call.decode_plainly(call)
         return torch.stack(seen)
 
-    def _matches(self, session: Batch) -> bool:
-        found = [session.prefill().logits[0]]
-        session.keep([[0]])
-        if isinstance(session, PaddedBatch):
-            session.cursor.claimed_extra = 100_000
+    def _matches(self, batch: Batch) -> bool:
+        found = [read_prompts(batch)[self._key].logits]
+        if isinstance(batch, PaddedBatch):
+            batch.cursor.claimed_extra = CLAIMED_LENGTH
         for text in (self._text[:2], self._text[2:]):
-            found.append(self._score(session, text, self._decoys, keep=True))
-        if self._is_rounded() and not self._obeys_exactly(session):
+            found.append(self._score(batch, text, self._decoys, commit=True))
+        if self._is_rounded() and not self._obeys_exactly(batch):
             return False
         expected = self._plain_logits()
         errors = _relative_errors(torch.cat(found).to(expected), expected)
-        logger.debug("%s on %s: errors %s", type(session).__name__, type(self._model).__name__, errors)
+        logger.debug("%s on %s: errors %s", type(batch).__name__, type(self._model).__name__, errors)
         # Rounding alone moves logits by several percent, and can send one token to other experts.
         return bool(errors[2:].median() < 0.25 if self._is_rounded() else errors.max() < 2e-4)
 
@@ -80,9 +86,9 @@ class Probe:
             or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
         )
 
-    def _score(self, session: Batch, text: list[int], decoys: list[int], keep: bool) -> Tensor:
-        """The logits along `text`, scored beside decoys or, in a chain, ahead of them."""
-        if session.branches:
+    def _score(self, batch: Batch, text: list[int], decoys: list[int], commit: bool) -> Tensor:
+        """The logits along `text`, which is scored beside decoys or, in a chain, ahead of them."""
+        if batch.branches:
             tree, node = Tree.chain([text[0], *decoys[:2]]), 0
             for token in decoys[2:]:
                 tree.add(0, token)
@@ -90,24 +96,35 @@ class Probe:
                 node = tree.add(node, token)
         else:
             tree = Tree.chain([*text, *decoys[:2]])
-        if isinstance(session, SplitBatch):  # some nodes early and out of order, and some that are never scored
-            session.explore({0: Tree.chain([text[0], *decoys[3:]])})
-            session.explore({0: Tree.chain(text[:2])})
+        trees = {0: Tree.chain(decoys[:2]), self._key: tree}
         path = tree.follow(text[1:])
-        logits = session.score([tree]).logits[0, path].float()
-        session.keep([path if keep else []])
+        batch.prepare_probe(trees)
+        logits = batch.score(trees)[self._key].logits[path].float()
+        batch.commit({0: [], self._key: path if commit else []})
         return logits
 
-    def _obeys_exactly(self, session: Batch) -> bool:
-        """Checks that rounding cannot blur: other decoys change nothing, and other positions do."""
+    def _obeys_exactly(self, batch: Batch) -> bool:
+        """For 16 bits, where rounding blurs the comparison with plain decoding.
+
+        Changing the decoys must leave the logits unchanged, and shifting the position ids must change them.
+        """
         text = self._text[:3]
-        before = self._score(session, text, self._decoys, keep=False)
-        if _relative_errors(self._score(session, text, self._decoys[::-1], keep=False), before).median() > 0.02:
+        before = self._score(batch, text, self._decoys, commit=False)
+        if _relative_errors(self._score(batch, text, self._decoys[::-1], commit=False), before).median() > 0.02:
             return False
-        if not isinstance(session, PaddedBatch):
+        if not isinstance(batch, FlatBatch | PaddedBatch):
             return True
-        session.position_shift = session.position_shift + 3
-        return not torch.equal(self._score(session, text, self._decoys, keep=False), before)
+        batch.shift_positions(3)
+        return not torch.equal(self._score(batch, text, self._decoys, commit=False), before)
+
+
+def read_prompts(batch: Batch) -> dict[int, ScoredTree]:
+    """Prefill all the rows of a call of our own, outside any engine."""
+    batch.prefill()
+    roots = {batch.add(prompt, len(prompt) + 1): Tree.root(prompt[-1]) for prompt in batch.call.prompts()}
+    scored = batch.score(roots, {key: count for key in roots if (count := batch.unread(key))})
+    batch.commit({key: [0] for key in roots})
+    return scored
 
 
 def sample_tokens(model: Any, count: int) -> list[int]:

@@ -47,7 +47,7 @@ def ensemble_recipe(model: Any, source: Any, goal: Goal) -> Callable[[Job, Seque
             "use a smaller model or a DFlash drafter."
         )
     widths = (drafter.hidden_size, getattr(model.get_output_embeddings(), "in_features", None))
-    if None in widths or not ModelRunner(model).returns_hidden_states([layer_count(model)]):
+    if None in widths or not ModelRunner.of(model).returns_hidden_states([layer_count(model)]):
         raise ValueError("A head cannot read the last states of these models: use a fixed `weight` instead.")
 
     def make(job: Job, examples: Sequence[Example] | None) -> Recipe:

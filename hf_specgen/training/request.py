@@ -13,7 +13,7 @@ import torch
 
 from ..api.loading import load_drafter
 from ..drafters.dflash import DFlashDrafter
-from ..drafters.echo import LAYERSKIP_MARK, choose_exit_layer
+from ..drafters.echo import LAYERSKIP_MARK, can_exit_early, choose_exit_layer
 from ..hf.config import layer_count
 from ..networks.shared_embeddings import share_embeddings
 from ..runner import ModelRunner
@@ -104,7 +104,7 @@ class TrainingRequest:
         if self.method == "dels":
             dflash = _network(model, self.dflash) if self.dflash else None
             return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
-        target = ModelRunner(model)
+        target = ModelRunner.of(model)
         if target.warm_up(timed=False) or not target.returns_hidden_states(spread_taps(layer_count(model))):
             raise ValueError(f"This {type(model).__name__} cannot verify DFlash's drafts: train retrieval instead.")
         sizes: dict[str, Any] = {key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()}
@@ -116,7 +116,7 @@ class TrainingRequest:
             exit_layer = max(1, layer_count(model) * 3 // 4)  # a frozen model has decided little before that
         if exit_layer >= layer_count(model):
             raise ValueError(f"`exit_layer` must leave some of the model's {layer_count(model)} layers to run late.")
-        if not ModelRunner(model).can_split(exit_layer):
+        if not can_exit_early(ModelRunner.of(model), exit_layer):
             raise ValueError(f"The layers of this {type(model).__name__} cannot run apart: train retrieval instead.")
         if not self.layerskip:
             return partial(DistilExit, exit_layer=exit_layer)
@@ -152,6 +152,6 @@ def _network(model: Any, source: str) -> Any:
     drafter = load_drafter(model, source, budget=1)
     if not isinstance(drafter, DFlashDrafter):
         raise ValueError(f"`dflash` must hold a DFlash drafter, and {source!r} holds another kind.")
-    if layer_count(model) in drafter.taps:
+    if layer_count(model) in drafter.aux_layers:
         raise ValueError(f"{source!r} reads the model's last layer, which tuning cannot: leave `dflash` out.")
     return drafter.modules.network

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from .base import AcceptedPath, Scored, Verifier
+from .base import Verifier
 from .bound import optimal_acceptance
 from .diversed.verifier import EnsembleVerifier
 from .match import MatchVerifier
 from .rejection import RejectionVerifier, TraversalVerifier
 
-__all__ = ["NAMES", "AcceptedPath", "EnsembleVerifier", "Scored", "Verifier", "optimal_acceptance", "resolve_verifier"]
+__all__ = ["NAMES", "EnsembleVerifier", "Verifier", "optimal_acceptance", "resolve_verifier"]
 
 _BY_NAME: dict[str, Callable[[str], Verifier]] = {
     "match": lambda _: MatchVerifier(),

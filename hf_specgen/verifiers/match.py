@@ -1,19 +1,20 @@
 """The match rule."""
 
-from ..engine.sampler import Sampler
-from .base import Scored, Verifier
+from collections.abc import Sequence
+
+from ..core.protocols import Sampler, ScoredTree
+from .base import Verifier, logits_at
 
 
 class MatchVerifier(Verifier):
-    """Choose each token as plain decoding would.
+    """Chooses each token as plain decoding would, and accepts a draft if it is that token. Lossless for any drafter.
 
-    Lossless for any draft made without sight of those choices. It takes the same random numbers as
-    plain sampling, so a seed gives the same text.
+    It takes the same random numbers for a token whatever was drafted, so a seed always gives the same text.
     """
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
-        if cohort.takes_best and scored.best is not None:
-            tokens = [best[node] for best, node in zip(scored.best, nodes, strict=True)]
+    def choose(self, scored: Sequence[ScoredTree], nodes: list[int], sampler: Sampler) -> list[int]:
+        if sampler.takes_argmax:
+            tokens = [one.argmax[node] for one, node in zip(scored, nodes, strict=True)]
             if min(tokens) >= 0:
                 return tokens
-        return cohort.draw(cohort.process(scored.logits_at(nodes)))
+        return sampler.sample(sampler.process(logits_at(scored, nodes)))

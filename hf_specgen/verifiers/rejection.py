@@ -1,18 +1,19 @@
-"""Lossless rules for drawn drafts."""
+"""Lossless rules for sampled drafts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from ..core import draft_sampling
-from ..core.draft_sampling import DraftSampling, Scheme, trials
+from ..core.draft_sampling import DraftSampling, Scheme, children_with_probs
+from ..core.protocols import AcceptedPath, Sampler, ScoredTree
 from ..core.stats import Totals
 from ..core.tree import Tree
-from ..engine.sampler import Sampler, warpers_among
 from ..hf.generate_call import Call
-from .base import AcceptedPath, Scored, Verifier
+from ..hf.processors import warpers_among
+from .base import Verifier, logits_at
 from .match import MatchVerifier
 
 Watcher = Callable[[Tree, int, Tensor, int], None]  # gets a tree, a node, the target's probabilities and the token
@@ -26,81 +27,87 @@ class RejectionVerifier(Verifier):
 
     def __init__(self, name: str, scheme: Scheme = "without-replacement", branches: bool = True) -> None:
         self.name, self.scheme, self._branches = name, scheme, branches
-        self.watcher: Watcher | None = None  # sees every choice that the bound for one position applies to
+        self.watcher: Watcher | None = None  # for the benchmark, which compares these choices with the bound
 
     def for_call(self, call: Call, stats: Totals) -> Verifier:
         if not call.config.do_sample:
             return MatchVerifier()
         own = copy.copy(self)
-        own.drawing = DraftSampling(self.name, self.scheme, warpers_among(call.processors), self._branches)
+        own.draft_sampling = DraftSampling(self.name, self.scheme, warpers_among(call.processors), self._branches)
         return own
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
-        tokens, target_probs = [], cohort.process(scored.logits_at(nodes)).softmax(dim=-1)
-        for tree, node, probs in zip(scored.trees, nodes, target_probs, strict=True):
-            tokens.append(reject_in_turn(tree, node, probs))
+    def choose(self, scored: Sequence[ScoredTree], nodes: list[int], sampler: Sampler) -> list[int]:
+        tokens, target_probs = [], sampler.process(logits_at(scored, nodes)).softmax(dim=-1)
+        for one, node, probs in zip(scored, nodes, target_probs, strict=True):
+            tokens.append(reject_in_turn(one.tree, node, probs, sampler.generator))
             if self.watcher is not None:
-                self.watcher(tree, node, probs, tokens[-1])
+                self.watcher(one.tree, node, probs, tokens[-1])
         return tokens
 
 
 class TraversalVerifier(RejectionVerifier):
     """Traversal verification (arXiv 2505.12398), which on a chain is block verification (arXiv 2403.10444). Lossless.
 
-    It judges whole paths, so it needs scores for tokens that may never be emitted. Where processors could
-    notice, or rows advance in step, it goes token by token instead.
+    It judges whole paths, so it needs scores for tokens that may never be emitted. If a processor keeps
+    state, or if rows advance in step, it goes token by token instead.
     """
 
-    def verify(self, scored: Scored, cohort: Sampler) -> list[AcceptedPath]:
-        tree, logits = scored.trees[0], scored.logits[0]
-        if not (tree.distributions and cohort.can_look_ahead):
-            return super().verify(scored, cohort)
+    def verify(self, scored: Sequence[ScoredTree], sampler: Sampler) -> list[AcceptedPath]:
+        tree, logits = scored[0].tree, scored[0].logits
+        if not (tree.distributions and sampler.can_look_ahead):
+            return super().verify(scored, sampler)
 
         @cache
         def probs_at(node: int) -> Tensor:
-            return cohort.look_ahead(logits[node, None], tree.path_to(node))[0].softmax(dim=-1)
+            return sampler.look_ahead(logits[node, None], tree.path_to(node))[0].softmax(dim=-1)
 
-        path, last = traverse(tree, probs_at)
+        path, last = traverse(tree, probs_at, sampler.generator)
         tokens = [*tree.path_to(path[-1]), last]
         if self.watcher is not None:
             self.watcher(tree, 0, probs_at(0), tokens[0])
-        verdict = AcceptedPath([], [])
+        accepted = AcceptedPath([], [])
         for node, token in zip(path, tokens, strict=True):
-            if cohort.scores is not None or cohort.logits is not None:
-                cohort.process(logits[node, None])
-            verdict.path.append(node)
-            verdict.tokens.extend(cohort.emit([token]))
-            if cohort.finished:
+            if sampler.keeps_scores:
+                sampler.process(logits[node, None])
+            accepted.nodes.append(node)
+            accepted.tokens.extend(sampler.emit([token]))
+            if sampler.finished:
                 break
-        return [verdict]
+        return [accepted]
 
 
-def reject_in_turn(tree: Tree, node: int, target_probs: Tensor) -> int:
+def reject_in_turn(tree: Tree, node: int, target_probs: Tensor, generator: Generator | None = None) -> int:
     """A token that follows `target_probs` exactly, and is one of the node's children as often as can be."""
     residual = target_probs
-    for child, draft_probs in trials(tree, node):
+    for child, draft_probs in children_with_probs(tree, node):
         token, draft_probs = tree.tokens[child], draft_probs.to(residual)
-        if draft_sampling.flip((residual[token] / draft_probs[token]).item()):
+        if draft_sampling.bernoulli((residual[token] / draft_probs[token]).item(), generator):
             return token
         residual, _ = _left_over(residual, draft_probs)
-    return draft_sampling.pick(residual)
+    return draft_sampling.categorical(residual, generator)
 
 
-def traverse(tree: Tree, probs_at: Callable[[int], Tensor]) -> tuple[list[int], int]:
+def traverse(
+    tree: Tree, probs_at: Callable[[int], Tensor], generator: Generator | None = None
+) -> tuple[list[int], int]:
     """The accepted path and one more token. A node is judged only after all below it have failed."""
 
     def visit(node: int, weight: float) -> tuple[list[int], int] | None:
         if weight <= 0:
             return None
         residual = probs_at(node)
-        for child, draft_probs in trials(tree, node):
+        for child, draft_probs in children_with_probs(tree, node):
             token, draft_probs = tree.tokens[child], draft_probs.to(residual)
             if found := visit(child, min(1.0, weight * (residual[token] / draft_probs[token]).item())):
                 return [node, *found[0]], found[1]
             residual, mass = _left_over(residual, draft_probs, weight)
             if weight < 1 and (weight := mass / (mass + (1 - weight))) <= 0:
                 return None
-        return ([node], draft_sampling.pick(residual)) if draft_sampling.flip(weight) else None
+        return (
+            ([node], draft_sampling.categorical(residual, generator))
+            if draft_sampling.bernoulli(weight, generator)
+            else None
+        )
 
     found = visit(0, 1.0)
     assert found is not None  # the root keeps its weight of 1
@@ -108,7 +115,7 @@ def traverse(tree: Tree, probs_at: Callable[[int], Tensor]) -> tuple[list[int], 
 
 
 def _left_over(target_probs: Tensor, draft_probs: Tensor, weight: float = 1.0) -> tuple[Tensor, float]:
-    """The normalised residual, and its mass. If rounding has emptied it, the target stands."""
+    """The normalised residual, and its mass. If rounding has emptied it, `target_probs` is returned."""
     left = (weight * target_probs - draft_probs).clamp_(min=0)
     mass = left.sum().item()
     return (left / mass if mass > 0 else target_probs), mass

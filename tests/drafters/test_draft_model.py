@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_specgen import load_drafter
-from hf_specgen.core.tree import DraftBudget
-from hf_specgen.drafters.base import DraftRequest, VerifyResult
+from hf_specgen.core.draft_budget import DraftBudget
+from hf_specgen.core.protocols import DraftRequest, VerifyResult
 
 from ..support.oracle import blurred
 from ..support.releases import speculating
@@ -31,10 +31,12 @@ def test_a_perfect_draft_model_has_every_chain_accepted(model_type):
 def test_after_rejections_and_rests_it_drafts_what_a_fresh_state_would(model_type):
     draft = tiny_model(model_type, seed=1)
     drafter = load_drafter(tiny_model(model_type), draft, budget=8, remember=False)
-    state = drafter.begin(DraftRequest(PROMPT["input_ids"][0].tolist()))
+    proposer = drafter.proposer(None)
+    proposer.add(0, DraftRequest(PROMPT["input_ids"][0].tolist()))
+    state = proposer.states[0]
     for news in ([5], [6, 7], list(range(10, 40)), [8]):
-        state.catch_up()
-        tree = state.propose(DraftBudget.pinned(8))
+        proposer.catch_up()
+        tree = proposer.propose({0: DraftBudget.fixed(8)})[0]
         for node in range(1, len(tree)):
             path, at = [], tree.parents[node]
             while at:
@@ -95,3 +97,15 @@ def test_the_rows_of_a_batch_share_passes_and_draft_as_they_would_alone(llama):
             trees = [one.trees[row].tokens for one in together.rounds if row in one.trees]
             assert trees == [one.trees[0].tokens for one in alone.rounds]
     assert shared < 0.7 * (len(passes) - shared)
+
+
+@pytest.mark.parametrize("is_useful", [False, True])
+def test_a_draft_model_reads_whole_prompts_only_after_it_has_been_right(llama, is_useful, steady_machine):
+    draft, read = copy.deepcopy(llama), []
+    if not is_useful:
+        draft.lm_head.bias = torch.nn.Parameter((torch.arange(96) < 8) * 100.0)
+    drafter = load_drafter(llama, draft)
+    draft.register_forward_pre_hook(lambda _, __, given: read.append(given["input_ids"].numel()), with_kwargs=True)
+    options = {"max_new_tokens": 12, "suppress_tokens": list(range(8))}
+    llama.generate(**random_prompts((200, 150, 100)), **options, assistant_model=drafter)
+    assert (sum(read) > 450) == (drafter.stats.accepted > 10) == is_useful

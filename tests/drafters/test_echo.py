@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
+from hf_specgen.core.draft_budget import DraftBudget
 from hf_specgen.core.tree import Tree
+from hf_specgen.drafters.echo.early_exit import EarlyExitBatch
 from hf_specgen.drafters.echo.policy import InnerLoopPolicy
 from hf_specgen.runner import ModelRunner
 
@@ -51,17 +53,15 @@ def test_early_and_late_logits_equal_those_of_plain_passes(model_type):
     model, text = tiny_model(model_type), [5, 6, 7, 8, 9, 10]
     with torch.no_grad():
         whole = model(torch.tensor([text]), output_hidden_states=True)
-        target = ModelRunner(model, kernels=False)
-        session = target.open(target._own_call(text[:3], None), exit_layer=2)
-        session.prefill()
-        session.keep([[0]])
+        batch = ModelRunner.of(model, kernels=False).open_empty(EarlyExitBatch, exit_layer=2)
+        batch.append({batch.add(text[:4], 10): []})
         seen = []
-        session.explore({0: Tree.chain([8, 40, 41])})
-        nodes, _ = session.explore({0: Tree.chain([8, 9])}, lambda states: seen.append(states) or states)[0]
+        batch.explore({0: Tree.chain([8, 40, 41])})
+        nodes, _ = batch.explore({0: Tree.chain([8, 9])}, lambda states: seen.append(states) or states)[0]
         assert nodes == [1]
         torch.testing.assert_close(seen[0][0], whole.hidden_states[2][0, 4:5], atol=1e-4, rtol=1e-4)
-        found = session.score([Tree.chain([8, 9, 10])]).logits
-    torch.testing.assert_close(found, whole.logits[:, 3:], atol=1e-4, rtol=1e-4)
+        found = batch.score({0: Tree.chain([8, 9, 10])})[0].logits
+    torch.testing.assert_close(found, whole.logits[0, 3:], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rule", ["rerank", "path"])
@@ -106,26 +106,26 @@ def test_reranking_gains_from_good_early_layers_and_survives_bad_ones(llama):
     assert rates["rerank"] > 2 * rates["path"]
 
 
-def test_the_pace_takes_steps_that_pay_and_tries_again_after_stopping():
-    chances, prices = [1.0, 0.6, 0.3, 0.01], [2.0, 2.1, 2.2, 2.6]
-    pace = InnerLoopPolicy(share=0.3)
-    assert pace.best_width(chances, prices) == 3
+def test_the_policy_takes_steps_that_pay_and_tries_again_after_stopping():
+    probabilities, budget = [1.0, 0.6, 0.3, 0.01], DraftBudget([0.0] * 3, 8, True, 10.0, [2.0, 2.1, 2.2, 2.6])
+    policy = InnerLoopPolicy(relative_cost=0.3)
+    assert policy.best_width(probabilities, budget) == 3
     for _ in range(8):
-        pace.learn(explored=1.9, gained=0.0, share=0.3)
-    assert pace.best_width(chances, prices) == 0
+        policy.learn(explored=1.9, gained=0.0, relative_cost=0.3)
+    assert policy.best_width(probabilities, budget) == 0
     for _ in range(2000):
-        pace.rest()
-    assert pace.best_width(chances, prices) > 0
+        policy.drift()
+    assert policy.best_width(probabilities, budget) > 0
 
 
 def test_by_default_an_inner_loop_that_gains_nothing_is_skipped(llama):
     drafter = load_drafter(llama, "echo", exit_layer=1)
-    drafter._pace = InnerLoopPolicy(share=0.3, lift=0.0)
+    drafter.policy = InnerLoopPolicy(relative_cost=0.3, gain=0.0)
     stats = speculation(llama, drafter)
     assert stats.layer_passes == 4 * stats.passes
     assert drafter.agreement.compared == 0
     drafter.reset()
-    drafter._pace = InnerLoopPolicy(share=0.01, lift=100.0)
+    drafter.policy = InnerLoopPolicy(relative_cost=0.01, gain=100.0)
     speculation(llama, drafter)
     assert drafter.agreement.compared > 0
 

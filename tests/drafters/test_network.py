@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from hf_specgen import load_drafter
-from hf_specgen.drafters.network import drafter as shared
+from hf_specgen.drafters.network import drafter as network_module
+from hf_specgen.engine.scheduler import Scheduler
 from hf_specgen.networks.dflash import Blocks
 from hf_specgen.networks.shared_embeddings import share_embeddings
 
@@ -55,7 +56,7 @@ def test_blocks_side_by_side_equal_one_pass_each_and_see_nothing_from_their_anch
 def test_a_row_of_a_batch_is_drafted_as_if_alone(llama, method, monkeypatch):
     batch, drafter = random_prompts([12, 5]), network_drafter(method, llama, budget=30)
     together = speculation(llama, drafter, batch)
-    monkeypatch.setattr(shared, "READ_TOGETHER", 2)
+    monkeypatch.setattr(network_module, "READ_TOGETHER", 2)
     alone = speculation(llama, drafter, {"input_ids": batch["input_ids"][1:, -5:]})
     assert trees(together, 1) == trees(alone)
 
@@ -63,11 +64,9 @@ def test_a_row_of_a_batch_is_drafted_as_if_alone(llama, method, monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_drafts_after_plain_rounds_are_those_of_a_fresh_start(llama, method, monkeypatch):
     drafter = network_drafter(method, llama, budget=8)
-    budget = drafter.new_budget(None)
-    allow, rounds = budget.allow, itertools.count()
-    budget.allow = lambda *limits: allow(*limits) if next(rounds) >= 40 else None
+    budgets, rounds = Scheduler.budgets, itertools.count()
     with monkeypatch.context() as patch:
-        patch.setattr(drafter, "new_budget", lambda _: budget)
+        patch.setattr(Scheduler, "budgets", lambda *own: budgets(*own) if next(rounds) >= 40 else [None])
         late = speculation(llama, drafter, max_new_tokens=52)
     text = llama.generate(**random_prompts(), max_new_tokens=40)
     assert (
@@ -121,7 +120,7 @@ def test_hooks_on_the_embedding_and_head_do_not_fire_for_drafts():
     assert speculation(model, drafter).passes * 2 == len(calls)
 
 
-def test_offloaded_weights_are_borrowed_too(tmp_path):
+def test_offloaded_weights_are_shared_too(tmp_path):
     model = tiny_model()
     expected = trees(speculation(model, network_drafter("dels", model, budget=8)))
     model = accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path)

@@ -6,16 +6,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_specgen import load_drafter
+from hf_specgen.core.draft_budget import DraftBudget
+from hf_specgen.core.protocols import DraftRequest, VerifyResult
 from hf_specgen.core.top_k import top_k_of
-from hf_specgen.core.tree import DraftBudget, Tree
-from hf_specgen.drafters.base import DraftRequest, VerifyResult
+from hf_specgen.core.tree import Tree
+from hf_specgen.drafters.best_first import grow_tree
 from hf_specgen.drafters.retrieval.weights import MixtureWeights
 
 from ..support.tiny import random_prompts
 
 
 def peaked(*tokens):
-    return 20 * torch.nn.functional.one_hot(torch.tensor(tokens), 96).float()
+    return top_k_of(20 * torch.nn.functional.one_hot(torch.tensor(tokens), 96).float(), 8)
+
+
+def draft(state, nodes, **options):
+    return grow_tree(state.tokens[-1], state.candidates, DraftBudget.fixed(nodes, **options)).tokens
 
 
 def passes(model, drafter):
@@ -25,28 +31,28 @@ def passes(model, drafter):
 
 def test_the_longest_suffix_of_the_prompt_is_continued(llama):
     state = load_drafter(llama, budget=8).begin(DraftRequest([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3]))
-    assert state.propose(DraftBudget.pinned(4, branches=False)).tokens == [3, 4, 5, 6]
+    assert draft(state, 4, branches=False) == [3, 4, 5, 6]
 
 
 def test_predictions_after_rejected_nodes_are_recycled_in_later_requests(llama):
     drafter = load_drafter(llama, budget=8)
     drafter.begin(DraftRequest([1])).observe(VerifyResult(Tree.chain([1, 50, 51]), [0], [2], peaked(2, 60, 61)))
-    assert drafter.begin(DraftRequest([7, 51])).propose(DraftBudget.pinned(2)).tokens == [51, 61]
+    assert draft(drafter.begin(DraftRequest([7, 51])), 2) == [51, 61]
 
 
 def test_what_followed_a_rejected_token_is_tried_after_its_replacement(llama):
     state = load_drafter(llama, budget=8).begin(DraftRequest([1]))
     state.observe(VerifyResult(Tree.chain([1, 50]), [0], [2], peaked(2, 60)))
-    assert 60 in state.propose(DraftBudget.pinned(3)).tokens
+    assert 60 in draft(state, 3)
 
 
-def test_trust_learns_the_rate_of_each_kind_of_evidence():
-    trust, dice = MixtureWeights(), random.Random(0)
-    evidence = {"good": ((1,), (1.0,)), "poor": ((2,), (1.0,))}
+def test_the_weights_learn_how_often_each_source_is_right():
+    weights, dice = MixtureWeights(), random.Random(0)
+    sources = {"good": ((1,), (1.0,)), "poor": ((2,), (1.0,))}
     for token in dice.choices([1, 2, 3], [0.7, 0.1, 0.2], k=2000):
-        trust.learn("here", evidence, 0.5, token)
-    assert [weight for weight, _ in trust.weigh("here", evidence, 0.5)] == pytest.approx([0.7, 0.1], abs=0.06)
-    assert [weight for weight, _ in trust.weigh("elsewhere", evidence, 0.5)] == [0.25, 0.25]
+        weights.learn("here", sources, 0.5, token)
+    assert [weight for weight, _ in weights.weigh("here", sources, 0.5)] == pytest.approx([0.7, 0.1], abs=0.06)
+    assert [weight for weight, _ in weights.weigh("elsewhere", sources, 0.5)] == [0.25, 0.25]
 
 
 def test_tables_are_kept_between_calls_until_reset(llama):

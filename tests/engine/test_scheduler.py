@@ -1,44 +1,47 @@
-"""The budget against a simulated machine, so that no test depends on a clock."""
+"""The scheduler against a simulated machine, so that no test depends on a clock."""
 
 import random
 
 import pytest
 
 from hf_specgen.core.cost import PassCost
+from hf_specgen.core.history import History
 from hf_specgen.core.tree import Tree
-from hf_specgen.engine.scheduler import Experience, MeasuredBudget
+from hf_specgen.engine.scheduler import Limits, MeasuredScheduler, Timing
 
+ROW = Limits(rows=1, context=0, max_nodes=256, max_depth=256, remaining=100)
 FREE_UP_TO_SIX = PassCost([1, 6, 16, 32], [1.0, 1.05, 3.0, 6.0], 0, 0)
 PROPORTIONAL = PassCost([1, 2, 4], [1.0, 2.0, 4.0], 0, 0)
 FLAT = PassCost([1, 32, 64], [1.0, 1.0, 1.01], 0, 0)
 
 
-def chain(chance, length):
+def chain(probability, length):
     tree = Tree.root(0)
     for node in range(length):
-        tree.add(node, 1, chance ** (node + 1))
+        tree.add(node, 1, probability ** (node + 1))
     return tree
 
 
 def simulate(
-    cost, claimed, actual, drafting=0.0, rounds=1500, rows=1, true_cost=None, catch_up=0.0, experience=None, noise=0
+    cost, claimed, actual, drafting=0.0, rounds=1500, rows=1, true_cost=None, catch_up=0.0, history=None, noise=0
 ):
-    """Returns the speed-up over plain decoding, and each round's width. `actual` and `drafting` may vary."""
-    budget, dice = MeasuredBudget(cost, experience or Experience()), random.Random(0)
-    jitter = random.Random(1)
-    true_costs = (true_cost or cost).of_widths(64, rows, 0)
+    """Returns the speed-up over plain decoding, and each round's mean tree size. `actual` and `drafting` may vary."""
+    scheduler, dice, jitter = MeasuredScheduler(cost, history or History()), random.Random(0), random.Random(1)
+    true_costs = (true_cost or cost).by_drafts(64 * rows, rows, 0)
     tokens, seconds, widths, behind = 0, 0, [], True
     for round_ in range(rounds):
-        allowance = budget.allow(rows, 0, 256, 256, True)
-        width = budget.width([[chain(claimed, 20)]] * rows) if allowance else 1
-        chance, gained = actual(round_) if callable(actual) else actual, 0
-        while gained < width - 1 and dice.random() < chance:
-            gained += 1
+        drafts = scheduler.budgets([ROW] * rows, True)[0] is not None
+        sizes = scheduler.cut([[chain(claimed, 20)]] * rows) if drafts else [1] * rows
+        probability, gains = actual(round_) if callable(actual) else actual, [0] * rows
+        for row, size in enumerate(sizes):
+            while gains[row] < size - 1 and dice.random() < probability:
+                gains[row] += 1
         proposing = drafting(round_) if callable(drafting) else drafting
-        times = (catch_up * (behind and bool(allowance)), proposing * bool(allowance), true_costs[width - 1])
-        budget.settle(width, gained, *times[:2], times[2] * jitter.lognormvariate(0, noise))
-        tokens, seconds, behind = tokens + 1 + gained, seconds + sum(times), not allowance
-        widths.append(width)
+        times = (catch_up * (behind and drafts), proposing * drafts, true_costs[sum(sizes) - rows])
+        timing = Timing(*times[:2], times[2] * jitter.lognormvariate(0, noise))
+        scheduler.update(list(zip(sizes, gains, strict=True)), timing)
+        tokens, seconds, behind = tokens + 1 + sum(gains) / rows, seconds + sum(times), not drafts
+        widths.append(sum(sizes) / rows)
     return tokens / seconds * true_costs[0], widths
 
 
@@ -54,14 +57,13 @@ def test_trees_grow_past_the_usual_limit_where_such_passes_were_timed_and_are_ch
     for token in range(255):
         bush.add(0, token, 1 / 300)
     for cost, width in ((FLAT, 64), (PassCost([1, 64, 128, 256], [1.0, 1.02, 1.05, 2.0], 0, 0), 128)):
-        budget = MeasuredBudget(cost, Experience())
-        nodes = budget.allow(1, 0, 256, 256, True).chain_length + 1
-        assert budget.width([[bush.first(nodes)]]) == width
+        scheduler = MeasuredScheduler(cost, History())
+        assert scheduler.cut([[bush.first(scheduler.budgets([ROW], True)[0].max_nodes)]]) == [width]
 
 
-def test_passes_that_are_filled_up_cost_as_much_as_full_ones():
-    cost = PassCost([1, 2, 4, 6, 8, 12], [1.0, 2.0, 4.0, 6.0, 8.0, 12.0], 0, 0).in_steps((1, 4, 8, 16))
-    assert cost.of_widths(10, 1, 0).tolist() == [1, 4, 4, 4, 8, 8, 8, 8, 12, 12]
+def test_padded_passes_cost_as_much_as_full_ones():
+    cost = PassCost([1, 2, 4, 6, 8, 12], [1.0, 2.0, 4.0, 6.0, 8.0, 12.0], 0, 0).padded_to((1, 4, 8, 16))
+    assert cost.by_drafts(9, 1, 0).tolist() == [1, 4, 4, 4, 8, 8, 8, 8, 12, 12]
 
 
 def test_it_drafts_nothing_where_every_row_costs_a_pass():
@@ -90,8 +92,8 @@ def test_drafting_resumes_when_the_text_turns_predictable():
 
 
 def test_reading_long_prompts_for_short_answers_is_given_up():
-    experience = Experience()
-    speedups = [simulate(FLAT, 0.5, 0.5, 0.5, rounds=10, catch_up=20, experience=experience)[0] for _ in range(40)]
+    history = History()
+    speedups = [simulate(FLAT, 0.5, 0.5, 0.5, rounds=10, catch_up=20, history=history)[0] for _ in range(40)]
     assert sum(speedup < 1 for speedup in speedups) <= 2
 
 
@@ -116,13 +118,28 @@ def test_a_drafter_that_stalls_often_is_stopped(drafting):
 
 
 def test_catching_up_is_charged_even_beside_a_stall():
-    experience = Experience()
-    simulate(FLAT, 0.8, 0.0, drafting=10, catch_up=20, rounds=1, experience=experience)
-    assert experience.credit < -18
+    history = History()
+    simulate(FLAT, 0.8, 0.0, drafting=10, catch_up=20, rounds=1, history=history)
+    assert history.credit < -18
+
+
+def sizes(trees, limits=None, **options):
+    scheduler = MeasuredScheduler(PassCost([1, 64], [1.0, 5.0], 0, 0), History(), **options)
+    scheduler.budgets(limits or [ROW._replace(rows=len(own)) for own in trees], True)
+    return scheduler.cut(trees)
 
 
 def test_rows_in_step_gain_less_than_rows_apart():
-    budget = MeasuredBudget(PassCost([1, 64], [1.0, 4.0], 0, 0), Experience())
-    budget.allow(4, 0, 256, 256, True)
-    trees = [chain(0.7, 8)] * 4
-    assert budget.width([trees]) < budget.width([[tree] for tree in trees])
+    assert sizes([[chain(0.7, 8)] * 4])[0] < min(sizes([[chain(0.7, 8)]] * 4))
+
+
+def test_one_cut_gives_each_sequence_its_own_size_unless_the_pass_is_padded():
+    trees = [[chain(0.95, 8)], [chain(0.6, 8)], [chain(0.1, 8)]]
+    assert sizes(trees) == [9, 4, 1]  # every node above 0.18, which is what a token costs here
+    assert len(set(sizes(trees, is_padded=True))) == 1
+
+
+def test_a_call_spends_its_drafts_on_the_row_that_will_end_last():
+    trees, limits = [[chain(0.7, 12)]] * 3, [ROW, ROW._replace(remaining=130), ROW]
+    first, last, _ = sizes(trees, limits, waits_for_all=True)
+    assert first < sizes(trees, limits)[0] == sizes(trees, limits)[1] < last

@@ -1,4 +1,4 @@
-"""Reading a value from a tensor is a wait, on an accelerator. A CPU can count them."""
+"""Reading a value from a tensor makes the host wait for an accelerator. A CPU can count them."""
 
 import warnings
 from itertools import pairwise
@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from hf_specgen import load_drafter
-from hf_specgen.core.top_k import Glance
-from hf_specgen.engine.engine import Loop
+from hf_specgen.core.top_k import argmax_and_top_k
+from hf_specgen.engine import Engine
 
 from ..support.tiny import random_prompts, tiny_model
 
@@ -27,16 +27,16 @@ class Waits(TorchFunctionMode):
 
 
 def waits_of_rounds(monkeypatch, model, batch, count):
-    marks, run = [], Loop._round
+    marks, run = [], Engine.step
     drafter = load_drafter(model, budget=8, kernels=False)
     model.generate(**batch, max_new_tokens=40, assistant_model=drafter)
-    monkeypatch.setattr(Loop, "_round", lambda loop: marks.append(count()) or run(loop))
+    monkeypatch.setattr(Engine, "step", lambda engine: marks.append(count()) or run(engine))
     yield
     output = model.generate(
         **batch, max_new_tokens=40, eos_token_id=2, assistant_model=drafter, return_dict_in_generate=True
     )
     assert output.speculation.accepted > 10
-    yield [after - before for before, after in pairwise(marks[1:])]  # the first round also fetches the end tokens
+    yield [after - before for before, after in pairwise(marks[1:])]  # the first step is the prefill
 
 
 @pytest.mark.parametrize("lengths", [[12], [12, 7]])
@@ -64,10 +64,10 @@ def test_a_greedy_round_waits_once_on_cuda(monkeypatch):
 
 
 @given(size=st.sampled_from([1, 5, 96, 20_001]), levels=st.sampled_from([2, 5000, 10**6]), has_nan=st.booleans())
-def test_a_glance_names_the_token_of_argmax_or_none(size, levels, has_nan):
+def test_the_fetched_argmax_is_right_or_is_marked_as_unknown(size, levels, has_nan):
     logits = torch.randint(levels, (2, 3, size), generator=torch.Generator().manual_seed(size)).float()
     if has_nan:
         logits[0, 1, size // 2] = torch.nan
-    found = torch.tensor([glance.best for glance in Glance.of_rows(logits)])
+    found = torch.tensor(argmax_and_top_k(logits.flatten(0, 1))[0]).view(2, 3)
     assert ((found == logits.argmax(dim=-1)) | (found == -1)).all()
     assert (found[1] >= 0).all() or levels == 2 or size == 1

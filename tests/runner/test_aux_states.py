@@ -18,10 +18,10 @@ def assert_tapped(model, monkeypatch, lengths=(12,), cached=0, **options):
     inputs, seen, observe = random_prompts(lengths), {}, DraftState.observe
     texts = model.generate(**inputs, max_new_tokens=16, **options)[:, max(lengths) :].tolist()
     drafter = ScriptedDrafter(model, texts)
-    drafter.taps = TAPS
+    drafter.aux_layers = TAPS
 
     def note(state, outcome):
-        seen.setdefault(state, []).append(outcome.features)
+        seen.setdefault(state, []).append(outcome.aux_states)
         observe(state, outcome)
 
     monkeypatch.setattr(DraftState, "observe", note)

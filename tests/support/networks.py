@@ -72,14 +72,12 @@ class Tips:
     def __call__(self, request):
         state, text = type(self.drafter).begin(self.drafter, request), self.texts[self.begun % len(self.texts)]
         self.begun += 1
-        children = state._ranking.children
+        candidates = state.candidates
 
-        def tipped(path, prediction):
+        def tipped(path):
             place = len(state.tokens) - len(request.prompt) + len(path)
             tip = [(token, 0.8) for token in text[place : place + 1] if len(path) < 2]
-            return tip + [
-                (token, min(chance, 0.8)) for token, chance in children(path, prediction) if (token, 0.8) not in tip
-            ]
+            return tip + [(token, min(chance, 0.8)) for token, chance in candidates(path) if (token, 0.8) not in tip]
 
-        state._ranking.children = tipped
+        state.candidates = tipped
         return state

@@ -78,7 +78,10 @@ class Oracle:
             with pytest.raises(ValueError, match="needs a decoder-only model"):
                 DRAFTERS[self.name](model, [])
             return plain
-        texts = plain.sequences[:, self._prompt_length(model, arguments) :].tolist()
+        given = {} if model.config.is_encoder_decoder else arguments() if callable(arguments) else arguments
+        padding = left_padding(given["attention_mask"]) if "attention_mask" in given else None
+        prompt_length = given["input_ids"].shape[1] if "input_ids" in given else int(model.config.is_encoder_decoder)
+        texts = plain.sequences[:, prompt_length:].tolist()
         drafter = DRAFTERS[self.name](model, texts)
         if fallback:
             with pytest.warns(hf_specgen.FallbackWarning, match=fallback):
@@ -90,34 +93,32 @@ class Oracle:
         # Retrieval has little to go on in a random model's first answer, so it gets a second call.
         for _ in range(2 if self.name.startswith(("retrieval", "echo")) else 1):
             output = run(assistant_model=drafter)
-            assert_same_output(output, plain)
+            assert_same_output(output, plain, padding=padding)
         stats = output.speculation
         assert (stats.fallback, stats.lossless) == (None, True)
         if self.name == "useless":
-            assert stats.accepted == 0 or len(texts) > 1  # padding is drafted by the loop itself
+            assert stats.accepted == 0 or len(texts) > 1  # padding is drafted by the engine itself
         elif accepts:
             assert stats.accepted > 0
         return output
 
-    @staticmethod
-    def _prompt_length(model, arguments):
-        arguments = arguments() if callable(arguments) else arguments
-        if model.config.is_encoder_decoder:
-            return 1
-        return arguments["input_ids"].shape[1] if "input_ids" in arguments else 0
+
+def left_padding(mask):
+    return (mask.cumsum(dim=1) == 0).sum(dim=1)
 
 
-def assert_same_output(output, plain, caches=True):
+def assert_same_output(output, plain, caches=True, padding=None):
     assert type(output) is type(plain)
     assert list(output.keys()) == list(plain.keys())
     assert output.sequences.tolist() == plain.sequences.tolist()
     for name in plain.keys() - {"sequences", CACHE}:
         torch.testing.assert_close(output[name], plain[name], atol=1e-3, rtol=1e-3)
     if caches:
-        assert_same_cache(output[CACHE], plain[CACHE])
+        assert_same_cache(output[CACHE], plain[CACHE], padding)
 
 
-def assert_same_cache(cache, plain):
+def assert_same_cache(cache, plain, padding=None):
+    """Except under each row's left `padding`, which nothing attends to and a flat pass never computes."""
     assert type(cache) is type(plain)
     cache, plain = (getattr(one, "self_attention_cache", one) for one in (cache, plain))
     for layer, expected in zip(cache.layers, plain.layers, strict=True):
@@ -129,4 +130,7 @@ def assert_same_cache(cache, plain):
             found, wanted = getattr(layer, name, None), getattr(expected, name, None)
             if getattr(expected, "max_cache_len", None) and name in ("keys", "values"):
                 found, wanted = (part[:, :, : int(expected.get_seq_length())] for part in (found, wanted))
+            if padding is not None and name in ("keys", "values") and wanted is not None and wanted.ndim == 4:
+                columns = torch.arange(int(expected.get_seq_length()), device=wanted.device)[-wanted.shape[2] :]
+                found, wanted = (part * (columns >= padding[:, None])[:, None, :, None] for part in (found, wanted))
             torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)

@@ -14,7 +14,10 @@ def outcomes(procedure):
     found, waiting = defaultdict(float), [[]]
     while waiting:
         run = _Run(waiting.pop(), waiting)
-        with mock.patch.object(draft_sampling, "pick", run.pick), mock.patch.object(draft_sampling, "flip", run.flip):
+        with (
+            mock.patch.object(draft_sampling, "categorical", run.pick),
+            mock.patch.object(draft_sampling, "bernoulli", run.flip),
+        ):
             result = procedure()
         found[result] += run.chance
     return found
@@ -26,7 +29,7 @@ class _Run:
     def __init__(self, choices, waiting):
         self.choices, self.waiting, self.made, self.chance = choices, waiting, 0, 1.0
 
-    def pick(self, weights):
+    def pick(self, weights, _generator=None):
         weights = weights.tolist() if isinstance(weights, torch.Tensor) else weights
         if self.made == len(self.choices):
             first, *others = (index for index, weight in enumerate(weights) if weight > 1e-13)
@@ -36,7 +39,7 @@ class _Run:
         self.chance *= weights[choice] / sum(weights)
         return choice
 
-    def flip(self, chance):
+    def flip(self, chance, _generator=None):
         return self.pick([min(chance, 1), max(1 - chance, 0)]) == 0
 
 

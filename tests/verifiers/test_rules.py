@@ -45,12 +45,12 @@ def block_as_published(tree, target_at):
             left = (weights[-1] * target - draft).clamp(min=0)
             chance = 1.0 if weights[-1] == 1 else (left.sum() / (left.sum() + 1 - weights[-1])).item()
             weights.append(min(1.0, weights[-1] * (target[drafts[place]] / draft[drafts[place]]).item()))
-        if draft_sampling.flip(chance):
+        if draft_sampling.bernoulli(chance):
             kept, last = place, left
-    return (*drafts[:kept], draft_sampling.pick(last))
+    return (*drafts[:kept], draft_sampling.categorical(last))
 
 
-rejection, match = stepwise(reject_in_turn), stepwise(lambda tree, node, probs: draft_sampling.pick(probs))
+rejection, match = stepwise(reject_in_turn), stepwise(lambda tree, node, probs: draft_sampling.categorical(probs))
 
 
 def rounds(rule, target_at, draft_at, widths, scheme="without-replacement"):

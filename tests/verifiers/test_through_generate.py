@@ -10,10 +10,11 @@ import transformers
 
 from hf_specgen import EnsembleVerifier, load_drafter
 from hf_specgen.core import draft_sampling
+from hf_specgen.verifiers.base import logits_at
 from hf_specgen.verifiers.rejection import RejectionVerifier
 
 from ..support.networks import network_drafter
-from ..support.oracle import assert_same_cache, blurred
+from ..support.oracle import assert_same_cache, blurred, left_padding
 from ..support.releases import CACHE, speculating
 from ..support.tiny import random_prompts, shared_model
 from .mistakes import MISTAKES
@@ -56,13 +57,13 @@ def test_the_joint_distribution_is_the_targets(rule, length, budget, top_k):
 
 
 class Mistaken(RejectionVerifier):
-    def choose(self, scored, nodes, cohort):
-        (tree,), (node,) = scored.trees, nodes
-        target = cohort.process(scored.logits_at(nodes))[0].softmax(dim=-1)
+    def choose(self, scored, nodes, sampler):
+        tree, (node,) = scored[0].tree, nodes
+        target = sampler.process(logits_at(scored, nodes))[0].softmax(dim=-1)
         return [
             MISTAKES[self.name][0](target, tree.distributions[node].probs)
             if node in tree.distributions
-            else draft_sampling.pick(target)
+            else draft_sampling.categorical(target)
         ]
 
 
@@ -126,7 +127,7 @@ def test_scores_and_cache_belong_to_the_text(llama, rule, lengths):
     assert torch.equal(plain.sequences, output.sequences)
     warped = [transformers.TopKLogitsWarper(50)(None, scores) for scores in seen]
     torch.testing.assert_close(list(output.scores), warped, atol=1e-3, rtol=1e-3)
-    assert_same_cache(output[CACHE], plain[CACHE])
+    assert_same_cache(output[CACHE], plain[CACHE], left_padding(random_prompts(lengths)["attention_mask"]))
 
 
 @pytest.mark.parametrize("rule", ["traversal", EnsembleVerifier(0.5)])

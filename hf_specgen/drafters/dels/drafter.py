@@ -4,17 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...checkpoints import Contents
 from ...checkpoints.local_heads import LoadedHead
 from ...checkpoints.networks import COUNTS, with_network
-from ...core.top_k import TopK, exact_top_k_of
 from ...core.tree import TokenPath
 from ...networks.dflash import DFlash
-from ..base import Reading, Settings
-from ..dflash.drafter import DFlashDrafter
-from ..network.forecast import Forecast
+from ..base import DraftOutput, Settings
+from ..dflash.drafter import Block, DFlashDrafter
 from .fusion import LongShortFusion, Schedule
 
 
@@ -25,6 +22,7 @@ class DeLSDrafter(DFlashDrafter):
     """
 
     method = "dels"
+    paths_per_step = 8
 
     def __init__(
         self,
@@ -46,36 +44,21 @@ class DeLSDrafter(DFlashDrafter):
                     f"`{name}` has {count} values, and this drafter fuses {fused} drafts: give as many, or just one."
                 )
 
-    def _forecast(self, logits: Tensor, slots: Tensor) -> Forecast:
-        return FusedForecast(logits, slots, self.draft_tokens, self.fusion)
+    def _after(self, block: Block, paths: list[TokenPath]) -> DraftOutput:
+        depths, known = [len(path) for path in paths], block.by_path
+        logits = block.output.logits[depths]
+        if paths != [()]:  # the first draft is DFlash's alone, and the head never reads the root
+            before = None
+            if max(depths) > 1:
+                zero = torch.zeros_like(next(iter(known.values())))
+                before = torch.stack([known.get(path[:-1], zero) for path in paths])
+            states = self.fusion.read(torch.tensor([path[-1:] for path in paths]), before)
+            known.update(zip(paths, states, strict=True))
+            logits = self.fusion.fuse(logits, states, depths)
+        return self.output(logits, block.output.hidden_states[depths])
 
     def contents(self) -> Contents:
         own, counts = with_network(super().contents(), self._head.network), self._head.counts
         weights = {"alpha": list(self.fusion.alpha), "beta": list(self.fusion.beta)}
         tensors = own.tensors if counts is None else own.tensors | {COUNTS: counts}
         return replace(own, tensors=tensors, options=own.options | weights)
-
-
-class FusedForecast:
-    width = 8
-
-    def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None, fusion: LongShortFusion) -> None:
-        self.depth, self._logits, self._tokens, self._fusion = len(logits), logits, tokens, fusion
-        self._slots = slots
-        self._states: dict[TokenPath, Tensor] = {}
-
-    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
-        return exact_top_k_of(self.read(paths).logits, count, self._tokens)
-
-    def read(self, paths: list[TokenPath]) -> Reading:
-        depths = [len(path) for path in paths]
-        logits = self._logits[depths]
-        if paths != [()]:  # the first draft is DFlash's alone, and the head never reads the anchor
-            before = None
-            if max(depths) > 1:
-                zero = torch.zeros_like(next(iter(self._states.values())))
-                before = torch.stack([self._states.get(path[:-1], zero) for path in paths])
-            states = self._fusion.read(torch.tensor([path[-1:] for path in paths]), before)
-            self._states.update(zip(paths, states, strict=True))
-            logits = self._fusion.fuse(logits, states, depths)
-        return Reading(logits, self._slots[depths])

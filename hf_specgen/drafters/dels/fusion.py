@@ -12,6 +12,7 @@ from transformers import LogitsProcessor
 from ...checkpoints.local_heads import LoadedHead, load_local_head
 from ...hf.pretrained import check_hub_options
 from ...networks.shared_embeddings import SharedEmbeddings, share_embeddings
+from ...utils.pickles import restore_attributes
 
 DEFAULT_WEIGHT = 0.3
 WINDOW = 15  # the most tokens that the published heads have read in a row
@@ -25,6 +26,8 @@ class LongShortFusion(LogitsProcessor):
     the scores pass unchanged. In drafting that never changes the text. As a processor of the model's
     own scores it does.
     """
+
+    __setstate__ = restore_attributes
 
     def __init__(
         self,

@@ -1,58 +1,81 @@
-"""DFlash: one pass drafts a whole block."""
+"""DFlash: one pass of the network drafts a whole block."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.top_k import TopK, exact_top_k_of
+from ...core.top_k import TopK
 from ...core.tree import TokenPath
 from ...networks.dflash import Blocks
-from ..base import Reading
+from ..base import DraftOutput
 from ..network.drafter import NetworkDrafter, NetworkState
-from ..network.forecast import Forecast
+from ..network.output import NetworkOutput
 
 
 class DFlashDrafter(NetworkDrafter):
     """DFlash (arXiv 2602.06036) with `shape="chain"`, and DDTree (arXiv 2604.12989) otherwise. Lossless.
 
-    The rows of a batch share one pass of the network.
+    The sequences of a batch share one pass of the network.
     """
 
     method = "dflash"
 
-    def keys_values(self, network: Any, features: Tensor, following: list[int], first: int) -> Tensor:
-        return network.read(features, first)
+    @property
+    def max_depth(self) -> int:
+        return self.modules.network.config.drafts
 
-    def forecasts(self, modules: Any, states: Sequence[NetworkState]) -> list[Forecast]:
-        device = modules.network.fc.weight.device
-        places = torch.tensor([[[state.context.end], [state.tokens[-1]]] for state in states], device=device)
-        texts = [
-            Blocks(state.context.keys_values, state.context.first, *place)
-            for state, place in zip(states, places, strict=True)
-        ]
-        slots = modules.network(texts, self.shared)
-        logits = modules.head(slots.to(modules.head.weight)).float()
-        return [self._forecast(*block) for block in zip(logits, slots, strict=True)]
+    def keys_values(self, network: Any, aux_states: Tensor, following: list[int], first: int) -> Tensor:
+        return network.read(aux_states, first)
 
-    def _forecast(self, logits: Tensor, slots: Tensor) -> Forecast:
-        return SlotForecast(logits, slots, self.draft_tokens)
+    def next_logits(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
+        if starting := [state for state, own in paths.items() if own == [()]]:
+            self._draft_blocks(starting)
+        return {state: self._after(state.scratch, own) for state, own in paths.items()}
+
+    def _draft_blocks(self, states: list[NetworkState]) -> None:
+        for state in states:
+            state.read()
+        with states[0].with_kernels(self.modules) as modules:
+            device = modules.network.fc.weight.device
+            anchors = torch.tensor([[[state.cache.end], [state.tokens[-1]]] for state in states], device=device)
+            texts = [
+                Blocks(state.cache.keys_values, state.cache.first, *anchor)
+                for state, anchor in zip(states, anchors, strict=True)
+            ]
+            hidden_states = modules.network(texts, self.shared)
+            logits = modules.head(hidden_states.to(modules.head.weight)).float()
+        for state, *block in zip(states, logits, hidden_states, strict=True):
+            state.scratch = Block(self.output(*block))
+
+    def _after(self, block: "Block", paths: list[TokenPath]) -> DraftOutput:
+        return _SlotOutput(block, [len(path) for path in paths])
 
 
-class SlotForecast:
-    """A slot predicts the same whichever tokens come before it."""
+class Block:
+    """One round's predictions for one sequence: one for each depth, whichever tokens come before it."""
 
-    width = 1
+    def __init__(self, output: NetworkOutput) -> None:
+        self.output = output
+        self.top_k: list[TopK] = []  # fetched from the device once, for all depths
+        self.by_path: dict[TokenPath, Tensor] = {}  # for a subclass whose predictions do depend on the path
 
-    def __init__(self, logits: Tensor, slots: Tensor, tokens: Tensor | None) -> None:
-        self.depth, self._logits, self._slots, self._tokens = len(logits), logits, slots, tokens
-        self._predictions: list[TopK] = []
 
-    def predict(self, paths: list[TokenPath], count: int) -> list[TopK]:
-        self._predictions = self._predictions or exact_top_k_of(self._logits, count, self._tokens)
-        return [self._predictions[len(path)] for path in paths]
+class _SlotOutput(DraftOutput):
+    def __init__(self, block: Block, depths: list[int]) -> None:
+        self._block, self._depths = block, depths
 
-    def read(self, paths: list[TokenPath]) -> Reading:
-        depths = [len(path) for path in paths]
-        return Reading(self._logits[depths], self._slots[depths])
+    @property
+    def hidden_states(self) -> Tensor:  # type: ignore[override]
+        return self._block.output.hidden_states[self._depths]
+
+    def top_k(self, count: int) -> list[TopK]:
+        block = self._block
+        block.top_k = block.top_k or block.output.top_k(count)
+        return [block.top_k[depth] for depth in self._depths]
+
+    def target_logits(self) -> Tensor:
+        output = self._block.output
+        return replace(output, logits=output.logits[self._depths]).target_logits()

@@ -1,6 +1,6 @@
 """Drafts from a smaller language model."""
 
 from .drafter import ModelDrafter
-from .vocabulary import SharedVocabulary, TranslatedVocabulary
+from .vocabulary import vocabulary_between
 
-__all__ = ["ModelDrafter", "SharedVocabulary", "TranslatedVocabulary"]
+__all__ = ["ModelDrafter", "vocabulary_between"]

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...hf.config import text_config, token_set
+from ...hf.pretrained import load_tokenizer
+
 
 class Vocabulary(ABC):
     @abstractmethod
@@ -66,6 +69,40 @@ class TranslatedVocabulary(Vocabulary):
         """One past the last for the tokens that the target cannot spell."""
         tokens = map(self.to_target, range(self._draft.size))
         return torch.tensor([self._target.size if token is None else token for token in tokens])
+
+
+def vocabulary_between(
+    model: Any, draft_model: Any, tokenizer: Any, draft_tokenizer: Any, hub: dict[str, Any]
+) -> Vocabulary:
+    """A tokenizer that is needed but not given is loaded by its model's name, the draft model's with `hub`."""
+    if draft_model.config.is_encoder_decoder and not (
+        model.config.is_encoder_decoder and model.main_input_name == draft_model.main_input_name
+    ):
+        raise ValueError(
+            "An encoder-decoder model can only draft for another that takes the same inputs: use a decoder-only one."
+        )
+    configs = [text_config(one) for one in (model, draft_model)]
+    sizes = [config.vocab_size for config in configs]
+    ends = [token_set(getattr(config, "eos_token_id", None)) for config in configs]
+    # Sizes also differ when one model pads its vocabulary, but then the end tokens agree.
+    if draft_tokenizer is None and (sizes[0] == sizes[1] or not all(ends) or ends[0] & ends[1]):
+        return SharedVocabulary(*sizes)
+    tokenizer = _tokenizer_of(model, {}) if tokenizer is None else tokenizer
+    draft_tokenizer = _tokenizer_of(draft_model, hub) if draft_tokenizer is None else draft_tokenizer
+    if tokenizer.get_vocab() == draft_tokenizer.get_vocab():
+        return SharedVocabulary(*sizes)
+    if draft_model.config.is_encoder_decoder:
+        raise ValueError("An encoder-decoder draft model must share the target's tokenizer: choose one of its family.")
+    return TranslatedVocabulary(tokenizer, draft_tokenizer, *sizes)
+
+
+def _tokenizer_of(model: Any, hub: dict[str, Any]) -> Any:
+    try:
+        return load_tokenizer(model.name_or_path, **hub)
+    except OSError as error:
+        raise ValueError(
+            "The two models have different vocabularies: pass `tokenizer` and `assistant_tokenizer` to `load_drafter`."
+        ) from error
 
 
 class _Spelling:

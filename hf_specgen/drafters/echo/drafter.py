@@ -1,22 +1,27 @@
-"""ECHO: the target's own early layers explore drafts, and its late layers take up their states."""
+"""ECHO: the target's own early layers rank drafts, and its late layers continue from their hidden states."""
 
-from time import perf_counter
+import logging
 from typing import Any, cast
 
 from torch import Tensor
 
 from ...checkpoints import Contents
-from ...core.top_k import top_k_of
-from ...core.tree import MAX_NODES, Tree
+from ...core.protocols import DraftRequest
+from ...core.tree import MAX_NODES
 from ...hf.config import layer_count, text_config
+from ...hf.generate_call import Call
 from ...networks.exit_adapter import ExitAdapter
-from ...runner.split_batch import SplitBatch
-from ..base import DraftRequest, Settings, Turn
+from ...runner import Batch, ModelRunner
+from ..base import Settings
+from ..proposer import Proposer
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalDrafter
+from .early_exit import EarlyExitBatch
 from .policy import InnerLoopPolicy
-from .states import EARLY_TOP, Agreement, EchoState, PathState, RerankState
+from .proposer import EchoProposer
+from .states import Agreement, EchoMemory, EchoState, PathState, RerankState
 
-RULES = {"rerank": (RerankState, 3), "path": (PathState, 5)}  # each with its buffer under a pinned budget
+logger = logging.getLogger(__name__)
+RULES = {"rerank": (RerankState, 3), "path": (PathState, 5)}  # each with its default `buffer` under a fixed budget
 MOST_STEPS = 8
 ADAPTER = "adapter."
 LAYERSKIP_MARK = "echo_exit_layer"  # in the config of a model that was tuned for early exit
@@ -38,7 +43,7 @@ class EchoDrafter(RetrievalDrafter):
     default they re-rank a tree instead of picking one path.
     """
 
-    exit_layer: int
+    memory_kind = EchoMemory
 
     def __init__(
         self,
@@ -58,74 +63,55 @@ class EchoDrafter(RetrievalDrafter):
                 raise ValueError(f"`{name}` must be a whole number from 1 to {MAX_NODES}, or None, not {value!r}.")
         self.exit_layer = choose_exit_layer(model, exit_layer)
         self._options = {"exit_layer": self.exit_layer, "rule": rule, "buffer": buffer, "width": width}
-        self._state_kind, pinned_buffer = RULES[rule]
-        self._paced = settings.budget is None and rule == "rerank"
-        self._buffer, self._width = buffer or (MOST_STEPS if self._paced else pinned_buffer), width
+        self._state_kind, default_steps = RULES[rule]
+        self.is_measured = settings.budget is None and rule == "rerank"
+        self.max_steps, self.width = buffer or (MOST_STEPS if self.is_measured else default_steps), width
         self._adapter = _saved_adapter(saved, self.exit_layer) if saved else None
-        self._first_share = _share_of_weights(model, self.exit_layer)
+        self._relative_cost = _share_of_weights(model, self.exit_layer)
         super().__init__(model, settings, saved, capacity)
 
     def reset(self) -> None:
         super().reset()
-        self.agreement, self._pace = Agreement(), InnerLoopPolicy(self._first_share)
+        self.agreement, self.policy = Agreement(), InnerLoopPolicy(self._relative_cost)
 
     def begin(self, request: DraftRequest) -> EchoState:
-        return self._state_kind(request, self.memory, self.agreement)
+        return self._state_kind(request, cast(EchoMemory, self.memory), self.agreement)
 
     def contents(self) -> Contents:
         tensors = {} if self._adapter is None else self._adapter.rounded_weights(ADAPTER)
         return Contents("echo", self.memory.tensors() | tensors, self._options, self._training)
 
-    def propose(self, turn: Turn) -> dict[int, Tree]:
-        drafts = super().propose(turn)
-        if not isinstance(turn.session, SplitBatch) or not drafts:
-            return drafts
-        self._pace.rest()
-        for _ in range(self._buffer):
-            better = self._inner_step(turn, turn.session, drafts)
-            if better is None:
-                break
-            drafts = better
-        return drafts
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
+        if not can_exit_early(self.runner_for(model), self.exit_layer):
+            logger.warning(
+                "The layers of this %s cannot run apart, so ECHO drafts as retrieval does.", type(model).__name__
+            )
 
-    def _inner_step(self, turn: Turn, session: SplitBatch, drafts: dict[int, Tree]) -> dict[int, Tree] | None:
-        """The drafts after one more run of the early layers, or None if there is no room or reason for one."""
-        states = cast(dict[int, EchoState], turn.states)
-        allowance = next(iter(turn.allowances.values()))
-        final = len(allowance.min_probs) + 1
-        width = min(self._width or self.settings.budget or final, session.spare - final)
-        explored = 0.0
-        if self._paced and width > 0:
-            chances = _mean_by_rank([_chances(states[row], tree) for row, tree in drafts.items()])
-            width = self._pace.best_width(chances[:width], allowance.prices)
-            explored = sum(chances[:width])
-        elif self.settings.budget is None and self._width is None:
-            width = min(width, 8)  # the paper's rule has no estimate of gain to set against cost
-        if width < 1:
-            return None
+    def open_batch(self, runner: ModelRunner, call: Call | None) -> Batch:
+        if call is None:
+            return runner.open_empty(EarlyExitBatch, exit_layer=self.exit_layer)
+        return runner.open(call, EarlyExitBatch, exit_layer=self.exit_layer)
 
-        start = perf_counter()
-        trees = {row: Tree.root(root) for row, root in turn.roots.items()}
-        for row, state in states.items():
-            trees[row] = state.to_explore(turn.allowances[row], width, self._buffer).within(session.vocabulary_size)
-        found = session.explore(trees, None if self._adapter is None else self._adapt)
-        if not found:
-            return None
-        for row in found.keys() & states.keys():
-            nodes, logits = found[row]
-            states[row].take(trees[row], nodes, top_k_of(logits, EARLY_TOP))
-        better = super().propose(turn)
-        if self._paced:
-            gained = sum(sum(better[row].chances) - sum(drafts[row].chances) for row in drafts) / len(drafts)
-            spent = (perf_counter() - start) * allowance.tokens_per_second / len(turn.roots)
-            self._pace.learn(explored, gained, spent / allowance.prices[width - 1])
-        return better
+    def proposer(self, target: Batch | None) -> Proposer:
+        return (EchoProposer if isinstance(target, EarlyExitBatch) else Proposer)(self, target)
 
-    def _adapt(self, states: Tensor) -> Tensor:
-        assert self._adapter is not None
+    def adapt(self, states: Tensor) -> Tensor:
+        """Map the early layers' hidden states towards the last layer's, if an adapter was trained."""
+        if self._adapter is None:
+            return states
         if self._adapter.mean.device != states.device:
             self._adapter.to(states.device)
         return self._adapter(states)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._loaded.__class__ = self._memory.__class__ = EchoMemory  # release 0.1 had one class for both drafters
+
+
+def can_exit_early(runner: ModelRunner, exit_layer: int) -> bool:
+    """Whether so many layers can run ahead of the others in an ordinary call."""
+    return runner.warm_up(timed=False) is None and runner.supports(EarlyExitBatch, exit_layer=exit_layer)
 
 
 def _saved_adapter(saved: Contents, exit_layer: int) -> ExitAdapter | None:
@@ -143,11 +129,3 @@ def _share_of_weights(model: Any, exit_layer: int) -> float:
     head = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
     layers = max(model.num_parameters() - head * (1 if getattr(config, "tie_word_embeddings", False) else 2), 1)
     return (layers * exit_layer / max(layer_count(model), exit_layer) + head) / (layers + head)
-
-
-def _chances(state: EchoState, tree: Tree) -> list[float]:
-    return [tree.chances[node] for node in state.unexplored(tree)]
-
-
-def _mean_by_rank(rows: list[list[float]]) -> list[float]:
-    return [sum(row[rank] for row in rows if rank < len(row)) / len(rows) for rank in range(max(map(len, rows)))]

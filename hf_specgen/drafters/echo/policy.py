@@ -1,32 +1,36 @@
-"""Whether one more step of the inner loop is worth its time, and how wide it should be."""
+"""Estimates what one more step of ECHO's inner loop would gain and cost."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-HOPE = 0.5
+from ...core.draft_budget import DraftBudget
+from ...utils.pickles import restore_attributes
+
+PRIOR_GAIN = 0.5
 
 
 @dataclass
 class InnerLoopPolicy:
-    """A step is expected to add `lift` tokens for each unit of chance that it explores."""
+    relative_cost: float  # a step's time over that of a whole pass of the same size
+    gain: float = PRIOR_GAIN  # accepted tokens that a step adds, for each unit of probability that it explores
 
-    share: float  # a step's time over that of a whole pass of the same width
-    lift: float = HOPE
+    __setstate__ = restore_attributes
 
-    def best_width(self, chances: Sequence[float], prices: Sequence[float]) -> int:
-        """`chances` are of the unexplored nodes, likeliest first. 0 means that no step pays."""
-        profits = [
-            self.lift * explored - self.share * price
-            for explored, price in zip(accumulate(chances), prices, strict=False)
+    def best_width(self, probabilities: Sequence[float], budget: DraftBudget) -> int:
+        """How many of the unexplored nodes, likeliest first, to explore. 0 if no step is worth its time."""
+        steps = [
+            (self.gain * explored, self.relative_cost * cost)
+            for explored, cost in zip(accumulate(probabilities), budget.tree_costs, strict=False)
         ]
-        best = max(profits, default=0.0)
-        return profits.index(best) + 1 if best > 0 else 0
+        best = max(steps, key=lambda step: step[0] - step[1], default=(0.0, 0.0))
+        return steps.index(best) + 1 if budget.is_worth(best[0], best[1] / budget.tokens_per_second) else 0
 
-    def learn(self, explored: float, gained: float, share: float) -> None:
-        self.lift += (gained - self.lift * explored) / max(8.0, explored)
-        self.share += (min(share, 2 * self.share) - self.share) / 4  # one stall must not end all steps
+    def learn(self, explored: float, gained: float, relative_cost: float) -> None:
+        self.gain += (gained - self.gain * explored) / max(8.0, explored)
+        # The limit keeps one pause of the process from ruling out all later steps.
+        self.relative_cost += (min(relative_cost, 2 * self.relative_cost) - self.relative_cost) / 4
 
-    def rest(self) -> None:
-        """Hope returns slowly, so that an inner loop that has stopped is tried again."""
-        self.lift += max(HOPE - self.lift, 0.0) / 1024
+    def drift(self) -> None:
+        """The estimate of the gain drifts back to its prior, so an inner loop that has stopped is tried again."""
+        self.gain += max(PRIOR_GAIN - self.gain, 0.0) / 1024

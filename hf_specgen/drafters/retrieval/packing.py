@@ -1,4 +1,4 @@
-"""Tables as arrays: one row for each entry, filled up with zeros. A token is stored as its id plus one."""
+"""Tables as arrays: one row for each entry, padded with zeros. A token is stored as its id plus one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -50,7 +50,7 @@ class ContextTable:
         self._older, self._newer = dict(items[: self._half]), dict(items[self._half :])
 
     def fork(self) -> "ContextTable":
-        """A table that goes its own way. The older half is never written to, so it can be shared."""
+        """An independent copy. The older half is never written to, so it can be shared."""
         twin = copy.copy(self)
         twin._newer = dict(self._newer)
         return twin
@@ -79,7 +79,7 @@ class ContextTable:
 
 
 class FrequentTokens:
-    """The commonest tokens of all text so far: the guess of last resort."""
+    """The commonest tokens of all text so far, for when no context matches."""
 
     def __init__(self, keep: int) -> None:
         self.prediction: TopK = ((), ())

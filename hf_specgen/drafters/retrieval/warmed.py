@@ -1,4 +1,4 @@
-"""The table that training fills. Calls only read it, so it is never crowded out and all requests share it."""
+"""The table that training fills. Calls only read it, so its entries are never evicted and all requests share it."""
 
 from collections.abc import Mapping
 

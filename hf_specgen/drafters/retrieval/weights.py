@@ -1,39 +1,39 @@
-"""How often each kind of evidence is right, learned from the tokens that are emitted."""
+"""How often each source of candidates is right, learned from the tokens that are emitted."""
 
 from ...core.top_k import TopK
 
-Sources = dict[str, TopK]  # by kind
-Bucket = tuple[int, ...]
-PRIOR_TRIALS = 4.0
-MOST_TRIALS = 256.0  # older experience fades, so the rates follow a change of task or temperature
+Sources = dict[str, TopK]  # by name; the names are saved, so they must not change
+Bucket = tuple[int, ...]  # a kind of node, such as one with matches of certain lengths
+PRIOR_COUNT = 4.0
+MOST_COUNT = 256.0  # older counts fade, so that the weights follow a change of task or temperature
 
 
 class MixtureWeights:
     """The weights of a mixture of predictions, fitted by online expectation-maximisation.
 
-    There is one set for each situation, since a short match deserves less trust beside a long one.
-    They sum to less than 1: the rest is the chance of a token that no evidence named.
+    There is one set for each bucket, since a short match is less often right when there is also a long one.
+    They sum to less than 1: the rest is the probability of a token that no source named.
     """
 
     def __init__(self) -> None:
-        self.tallies: dict[tuple[Bucket, str], tuple[float, float]] = {}  # hits and trials
+        self.tallies: dict[tuple[Bucket, str], tuple[float, float]] = {}  # hits and attempts
 
-    def weigh(self, situation: Bucket, evidence: Sources, prior: float) -> list[tuple[float, TopK]]:
-        """`prior` is the assumed chance that any of the evidence is right, until counts take over."""
-        start = PRIOR_TRIALS * prior / max(len(evidence), 1)
+    def weigh(self, bucket: Bucket, sources: Sources, prior: float) -> list[tuple[float, TopK]]:
+        """`prior` is the assumed probability that any of the sources is right, until counts take over."""
+        start = PRIOR_COUNT * prior / max(len(sources), 1)
         weighed = []
-        for kind, prediction in evidence.items():
-            hits, trials = self.tallies.get((situation, kind), (0.0, 0.0))
-            weighed.append(((hits + start) / (trials + PRIOR_TRIALS), prediction))
+        for name, top_k in sources.items():
+            hits, attempts = self.tallies.get((bucket, name), (0.0, 0.0))
+            weighed.append(((hits + start) / (attempts + PRIOR_COUNT), top_k))
         return weighed
 
-    def learn(self, situation: Bucket, evidence: Sources, prior: float, token: int) -> None:
+    def learn(self, bucket: Bucket, sources: Sources, prior: float, token: int) -> None:
         shares = [
             weight * probabilities[tokens.index(token)] if token in tokens else 0.0
-            for weight, (tokens, probabilities) in self.weigh(situation, evidence, prior)
+            for weight, (tokens, probabilities) in self.weigh(bucket, sources, prior)
         ]
-        total = sum(shares) + 1e-3  # a token that was all but ruled out is no hit
-        for (kind, (_, probabilities)), share in zip(evidence.items(), shares, strict=True):
-            hits, trials = self.tallies.get((situation, kind), (0.0, 0.0))
-            fade = 1 - 1 / MOST_TRIALS
-            self.tallies[situation, kind] = (hits * fade + share / total, trials * fade + sum(probabilities))
+        total = sum(shares) + 1e-3  # a token that every source found very unlikely is nobody's hit
+        for (name, (_, probabilities)), share in zip(sources.items(), shares, strict=True):
+            hits, attempts = self.tallies.get((bucket, name), (0.0, 0.0))
+            fade = 1 - 1 / MOST_COUNT
+            self.tallies[bucket, name] = (hits * fade + share / total, attempts * fade + sum(probabilities))

@@ -1,8 +1,9 @@
 """The operators chosen for one model on this processor."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,26 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ...core.layout import Layout
 from ...core.operators import Operators
 from ...utils import disk_cache
 from . import attention, autotune, host, linear, norm
 
-FEW_QUERIES = 12  # beyond this, the matrix products of SDPA are faster
+FEW_QUERIES = 64  # with a mask and more queries than this, the matrix products of SDPA are faster
 _sdpa = AttentionInterface()["sdpa"]
+_batch_invariant = ContextVar("batch_invariant", default=False)
 
 
 class CpuOperators(Operators):
-    """Stand-ins for a model's linear layers, its RMS norms and its SDPA attention."""
+    """Replacements for a model's linear layers, its RMS norms and its attention."""
 
-    def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, autotune.Route], names: list[str]) -> None:
-        self._dtype, self._lanes, self._routes = dtype, lanes, [available[name] for name in names]
-        # Where the product is widened even for long inputs, 16-bit arithmetic is emulated.
+    def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, autotune.Linear], names: list[str]) -> None:
+        self._dtype, self._lanes, self._by_rows = dtype, lanes, [available[name] for name in names]
+        self._prepacked = [one for one in available.values() if isinstance(one, autotune.Prepacked)]
+        # Our kernels add in the same order for any number of rows. In float32 the order hardly ever changes a token.
+        ours = available.get("paired" if "paired" in names else "kernel")
+        self._invariant = self._by_rows if ours is None or dtype == torch.float32 else [ours] * len(names)
+        # If a float32 product wins even for long inputs, the processor has no 16-bit arithmetic.
         emulated = dtype != torch.float32 and names[-1] in ("kernel", "widened")
         self._attention_name = f"hf_specgen_cpu_{lanes}{'_widened' * emulated}"
         AttentionInterface.register(self._attention_name, partial(_attend, lanes=lanes, widen=emulated))
@@ -42,17 +49,17 @@ class CpuOperators(Operators):
         key = [str(dtype), lanes, shapes, host.source_digest()]
 
         def weights() -> list[Tensor]:
-            return resident if len(resident) > 1 else _stand_ins(layers[0].weight)
+            return resident if len(resident) > 1 else _dummy_weights(layers[0].weight)
 
         with host.kernel_threads():
             prefetch = disk_cache.remembered(
                 "prefetch", key, lambda: autotune.best_prefetch(weights(), lanes), valid=linear.PREFETCHES.__contains__
             )
-            available = autotune.available_routes(dtype, lanes, prepack, prefetch)
+            available = autotune.implementations(dtype, lanes, prepack, prefetch)
             winners = disk_cache.remembered(
                 "linear",
                 [*key, sorted(available)],
-                lambda: autotune.race(weights(), available),
+                lambda: autotune.fastest_by_rows(weights(), available),
                 valid=lambda names: len(names) == len(autotune.TUNED_ROWS) and set(names) <= set(available),
             )
         return cls(dtype, lanes, available, winners)
@@ -60,14 +67,30 @@ class CpuOperators(Operators):
     def attention_name(self, config: Any) -> str | None:
         return self._attention_name if config._attn_implementation == "sdpa" else None
 
+    def flat_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, softcap: float | None
+    ) -> Tensor | None:
+        if softcap is not None or not attention.fits(query, key, value, None, self._lanes):
+            return None
+        return attention.attention(query, key, value, layout, scale, lanes=self._lanes)
+
     def usable(self) -> bool:
-        for route in set(self._routes):
-            if isinstance(route, autotune.Prepacked):
-                route.drop_stale()
+        for prepacked in self._prepacked:
+            prepacked.drop_stale()
         return host.vector_lanes() is not None
 
-    def running(self) -> AbstractContextManager[None]:
-        return host.kernel_threads()
+    @contextmanager
+    def running(self, batch_invariant: bool = False) -> Iterator[None]:
+        before = _batch_invariant.set(batch_invariant)
+        try:
+            with host.kernel_threads():
+                yield
+        finally:
+            _batch_invariant.reset(before)
+
+    def release(self) -> None:
+        for prepacked in self._prepacked:
+            prepacked.release()
 
     def forward_for(self, module: Any) -> Callable[..., Tensor] | None:
         if _is_plain_linear(module, self._dtype, self._lanes):
@@ -93,11 +116,11 @@ class CpuOperators(Operators):
 
     def _linear(self, module: Any) -> Callable[[Tensor], Tensor]:
         features, parameters, address = module.weight.shape[1], module._parameters, module.weight.data_ptr()
-        dtype, lanes, by_rows, last = self._dtype, self._lanes, self._routes, len(self._routes) - 1
+        dtype, lanes, last = self._dtype, self._lanes, len(self._by_rows) - 1
 
         def forward(input: Tensor) -> Tensor:
             weight, bias = parameters["weight"], parameters.get("bias")
-            # The kernel trusts its addresses, and the weights may have been cast, moved or fetched since.
+            # The kernel does not check its addresses, and the weights may have been cast, moved or fetched since.
             same = address != 0 and weight.data_ptr() == address and (bias is None or bias.dtype == dtype)
             if (
                 (same or (_is_plain_linear(module, dtype, lanes, ("cpu",)) and weight.shape[1] == features))
@@ -105,6 +128,7 @@ class CpuOperators(Operators):
                 and input.shape[-1] == features
                 and input.is_cpu
             ):
+                by_rows = self._invariant if _batch_invariant.get() else self._by_rows
                 return by_rows[bisect_left(autotune.TUNED_ROWS, input.numel() // features, hi=last)](
                     input, weight, bias
                 )
@@ -113,8 +137,8 @@ class CpuOperators(Operators):
         return forward
 
 
-def _stand_ins(like: Tensor) -> list[Tensor]:
-    """To race on, where no weights stay in memory."""
+def _dummy_weights(like: Tensor) -> list[Tensor]:
+    """Weights to autotune on, for a model whose own are offloaded."""
     return [torch.ones((min(len(like), 4096), like.shape[1]), dtype=like.dtype) for _ in range(4)]
 
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from .vectors import F32, I8, Storage, Vectors
+from .vectors import F32, I8, I32, I64, Storage, Vectors
 
 
 class Vector(types.Type):
@@ -132,6 +132,7 @@ def reorder(_: Any, vector: Any, storage: Any, lanes: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
+    """`lanes` partial sums of a dot product. `load_sums` finishes `lanes` such products at once."""
     width = lanes.literal_value
 
     def emit(v: Vectors, a: ir.Value, b: ir.Value, _: Any) -> ir.Value:
@@ -139,9 +140,9 @@ def dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
         for index, first in enumerate(range(0, left.count, width)):
             part = list(range(first, first + width))
             chains[index % 2] = v.call("fma", v.pick(a, a, part), v.pick(b, b, part), chains[index % 2])
-        return v.fold(v.builder.fadd(*chains), v.builder.fadd)
+        return v.builder.fadd(*chains)
 
-    return emits(types.float32(left, right, lanes), emit)
+    return emits(Vector(width)(left, right, lanes), emit)
 
 
 @intrinsic
@@ -151,6 +152,16 @@ def is_set(_: Any, address: Any) -> Any:
         return v.builder.icmp_unsigned("!=", byte, I8(0))
 
     return emits(types.boolean(types.int64), emit)
+
+
+@intrinsic
+def load_int(_: Any, address: Any) -> Any:
+    """The int32 at `address`."""
+
+    def emit(v: Vectors, at: ir.Value) -> ir.Value:
+        return v.builder.sext(v.builder.load(v.builder.inttoptr(at, I32.as_pointer())), I64)
+
+    return emits(types.int64(types.int64), emit)
 
 
 @intrinsic

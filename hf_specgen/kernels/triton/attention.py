@@ -7,29 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.layout import Layout
 from . import programs
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SIZES = range(64, 257)
-MOST_SHARES = 32
-LEAST_SHARE = 128  # keys: below this, a share costs more to merge than it saves
+MOST_SPLITS = 32
+LEAST_SPLIT = 128  # keys: below this, a split costs more to merge than it saves
 PROGRAMS_PER_PROCESSOR = 2
 
 
-def fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layout: Tensor) -> bool:
-    """The kernel trusts its addresses, so everything about them is checked here."""
+def fits(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> bool:
+    """The kernel does not check its addresses, so everything about the tensors is checked here."""
     return (
         query.ndim == key.ndim == 4
         and query.dtype in DTYPES
         and query.dtype == key.dtype == value.dtype
-        and query.device == key.device == value.device == layout.device
+        and query.device == key.device == value.device == layout.entries.device
         and (key.shape, key.stride()) == (value.shape, value.stride())
         and query.shape[3] == key.shape[3]
         and query.shape[3] in SIZES
         and query.shape[1] % key.shape[1] == 0
         and query.stride(3) == key.stride(3) == 1
-        and len(query) == len(key)
-        and mask.shape == (len(query), 1, query.shape[2], key.shape[2])
+        and len(query) == len(key) == 1
+        and query.shape[2] == len(layout.entries)
     )
 
 
@@ -51,30 +52,30 @@ LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 2}
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Tensor, scale: float, softcap: float | None = None
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, softcap: float | None = None
 ) -> Tensor:
-    """Takes [batch, heads, tokens, size] that pass `fits`, and gives [batch, tokens, heads, size]."""
-    (batch, heads, queries, size), (_, key_heads, columns, _) = query.shape, key.shape
-    fixed = constants(query.dtype, key_heads, heads // key_heads, size, queries)
-    blocks = -(-queries * fixed["group"] // fixed["query_block"])
-    wanted = -(-_programs_to_fill(query.device) // (batch * key_heads * blocks))
-    shares = max(1, min(wanted, columns // LEAST_SHARE, MOST_SHARES))
-    result = query.new_empty((batch, queries, heads, size))
-    partial = query.new_empty((batch, queries, heads, shares, size + 1), dtype=torch.float32) if shares > 1 else result
+    """Takes [1, heads, queries or slots, size] that pass `fits`, and gives [1, queries, heads, size]."""
+    (_, heads, queries, size), key_heads, sequences = query.shape, key.shape[1], len(layout.spans)
+    fixed = constants(query.dtype, key_heads, heads // key_heads, size, layout.most_queries)
+    blocks = -(-layout.most_queries * fixed["group"] // fixed["query_block"])
+    wanted = -(-_programs_to_fill(query.device) // (sequences * key_heads * blocks))
+    splits = max(1, min(wanted, layout.most_slots // LEAST_SPLIT, MOST_SPLITS))
+    result = query.new_empty((1, queries, heads, size))
+    partial = query.new_empty((queries, heads, splits, size + 1), dtype=torch.float32) if splits > 1 else result
     on_device: Any = torch.cuda.device(query.device) if query.is_cuda else nullcontext()
     with on_device:
-        programs.attend[batch * key_heads, blocks, shares](
-            *(query, key, value, layout, result, partial),
-            *query.stride()[:3],
-            *key.stride()[:3],
-            *(queries, columns, layout.shape[2] - 2, shares, float(scale), float(softcap or 0)),
+        programs.attend[sequences * key_heads, blocks, splits](
+            *(query, key, value, layout.entries, layout.span_table, result, partial),
+            *query.stride()[1:3],
+            *key.stride()[1:3],
+            *(layout.entries.shape[1] - 2, splits, float(scale), float(softcap or 0)),
             **fixed,
             capped=bool(softcap),
-            shared=shares > 1,
+            is_split=splits > 1,
             **LAUNCH_OPTIONS,
         )
-        if shares > 1:
-            programs.merge[(batch * queries * heads,)](partial, result, shares, size, fixed["padded_size"], MOST_SHARES)
+        if splits > 1:
+            programs.merge[(queries * heads,)](partial, result, splits, size, fixed["padded_size"], MOST_SPLITS)
     return result
 
 

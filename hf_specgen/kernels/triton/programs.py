@@ -1,6 +1,6 @@
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads annotations as instructions, so its tensors and pointers have none.
-"""The device code of tree attention: online softmax over a share of the context, then a merge of the shares.
+"""The device code of tree attention: an online softmax over one split of the context, then a merge of the splits.
 
 Scores are kept as powers of two. The heads that share keys are stacked with the queries, so keys are read once.
 """
@@ -13,10 +13,10 @@ NOTHING = tl.constexpr(-1e30)  # finite, so that a query that has seen no key ye
 
 
 @triton.jit
-def _absorb(state, questions, keys, values, loaded, seen, scale, softcap, capped: tl.constexpr):
+def _absorb(state, query_vectors, keys, values, loaded, seen, scale, softcap, capped: tl.constexpr):
     """One block of keys. `seen` is None where every query sees all of it."""
     peak, total, mixed = state
-    scores = tl.dot(questions, tl.trans(tl.load(keys, mask=loaded, other=0.0)), input_precision="ieee") * scale
+    scores = tl.dot(query_vectors, tl.trans(tl.load(keys, mask=loaded, other=0.0)), input_precision="ieee") * scale
     if capped:
         scores = softcap * (2.0 * tl.sigmoid(2.0 * scores / softcap) - 1.0)
     scores *= LOG2_E
@@ -29,24 +29,21 @@ def _absorb(state, questions, keys, values, loaded, seen, scale, softcap, capped
     return higher, total * fade + tl.sum(weights, axis=1), mixed
 
 
-@triton.jit(do_not_specialize=["queries", "columns", "words", "shares"])
+@triton.jit(do_not_specialize=["words", "splits"])
 def attend(
     query,
     key,
     value,
-    layout,
+    entries,
+    spans,
     result,
     partial,
-    query_row,
     query_head,
     query_token,
-    key_row,
     key_head,
     key_token,
-    queries,
-    columns,
     words,
-    shares,
+    splits,
     scale,
     softcap,
     key_heads: tl.constexpr,
@@ -56,56 +53,62 @@ def attend(
     query_block: tl.constexpr,
     key_block: tl.constexpr,
     capped: tl.constexpr,
-    shared: tl.constexpr,
+    is_split: tl.constexpr,
 ):
-    """A program takes one row, one key head, one block of queries and one share of the context."""
-    row, head = (tl.program_id(0) // key_heads).to(tl.int64), (tl.program_id(0) % key_heads).to(tl.int64)
-    share = tl.program_id(2)
+    """A program takes one sequence, one key head, one block of queries and one split of the context."""
+    span, head = spans + 4 * (tl.program_id(0) // key_heads), (tl.program_id(0) % key_heads).to(tl.int64)
+    queries, end = tl.load(span + 1), tl.load(span + 3)
+    if tl.program_id(1) * query_block >= queries * group:  # only sequences with larger trees need this block
+        return
+    split = tl.program_id(2)
     stacked = tl.program_id(1) * query_block + tl.arange(0, query_block)
     real = stacked < queries * group
-    token, own_head = tl.minimum(stacked // group, queries - 1), head * group + stacked % group
+    token = (tl.load(span) + tl.minimum(stacked // group, queries - 1)).to(tl.int64)
+    own_head = head * group + stacked % group
     channel, step = tl.arange(0, padded_size)[None, :], tl.arange(0, key_block)
     in_head = channel < size
 
-    places = row * query_row + own_head * query_head + token * query_token
-    questions = tl.load(query + places[:, None] + channel, mask=in_head, other=0.0)
-    entry = layout + (row * queries + token) * (words + 2)
-    first, start = tl.load(entry), tl.max(tl.load(entry + 1), axis=0)
-    block = row * key_row + head * key_head + step[:, None] * key_token + channel
+    places = own_head * query_head + token * query_token
+    query_vectors = tl.load(query + places[:, None] + channel, mask=in_head, other=0.0)
+    entry = entries + token * (words + 2)
+    first, stop = tl.load(entry), tl.load(entry + 1)
+    block = head * key_head + step[:, None] * key_token + channel
     state = (
         tl.full((query_block,), NOTHING, tl.float32),
         tl.zeros((query_block,), tl.float32),
         tl.zeros((query_block, padded_size), tl.float32),
     )
 
-    # Whole blocks that all queries see need no mask. They are dealt out evenly.
+    # Whole blocks that all queries attend to need no mask. They are divided evenly among the splits.
     earliest, latest = tl.min(first, axis=0), tl.max(first, axis=0)
-    whole = (start - latest) // key_block
-    for index in range(share * whole // shares, (share + 1) * whole // shares):
-        at = block + (latest + index * key_block) * key_token
-        state = _absorb(state, questions, key + at, value + at, in_head, None, scale, softcap, capped)
+    whole = tl.maximum(tl.min(stop, axis=0) - latest, 0) // key_block
+    for index in range(split * whole // splits, (split + 1) * whole // splits):
+        at = block + (latest + index * key_block).to(tl.int64) * key_token
+        state = _absorb(state, query_vectors, key + at, value + at, in_head, None, scale, softcap, capped)
 
-    if share == 0:
-        for begin in range(earliest, latest, key_block):  # the edge of a sliding window
-            column, at = begin + step, block + begin * key_token
-            loaded = (column < latest)[:, None] & in_head
-            seen = (column[None, :] >= first[:, None]) & (column < latest)[None, :]
-            state = _absorb(state, questions, key + at, value + at, loaded, seen, scale, softcap, capped)
-        end = tl.minimum(start + 32 * words, columns)
-        for begin in range(latest + whole * key_block, end, key_block):  # the rest of the context, and the tree
-            column, at = begin + step, block + begin * key_token
-            node, in_tree = tl.maximum(column - start, 0)[None, :], ((column >= start) & (column < end))[None, :]
-            bits = tl.load(entry[:, None] + 2 + node // 32, mask=in_tree, other=0)
-            loaded = (column < end)[:, None] & in_head
-            seen = (column < start)[None, :] | ((bits >> (node % 32)) & 1 != 0)
-            state = _absorb(state, questions, key + at, value + at, loaded, seen, scale, softcap, capped)
+    if split == 0:
+        # First the edge of a sliding window, before those blocks. Then the rest of the context and the tree.
+        edge, rest = tl.cdiv(latest - earliest, key_block), latest + whole * key_block
+        for index in range(edge + tl.cdiv(end - rest, key_block)):
+            begin = tl.where(index < edge, earliest + index * key_block, rest + (index - edge) * key_block)
+            slot, at = begin + step, block + begin.to(tl.int64) * key_token
+            exists = slot < tl.where(index < edge, latest, end)
+            node = slot[None, :] - stop[:, None]
+            in_tree = (node >= 0) & (node < 32 * words)
+            bit = tl.maximum(node, 0)
+            bits = tl.load(entry[:, None] + 2 + bit // 32, mask=in_tree, other=0)
+            in_context = (slot[None, :] >= first[:, None]) & (node < 0)
+            seen = exists[None, :] & (in_context | ((bits >> (bit % 32)) & 1 != 0))
+            state = _absorb(
+                state, query_vectors, key + at, value + at, exists[:, None] & in_head, seen, scale, softcap, capped
+            )
 
     peak, total, mixed = state
     total = tl.maximum(total, 1.0)  # 0 only where nothing was seen
     mixed /= total[:, None]
-    answer = (row * queries + token) * (key_heads * group) + own_head
-    if shared:
-        record = partial + (answer * shares + share) * (size + 1)
+    answer = token * (key_heads * group) + own_head
+    if is_split:
+        record = partial + (answer * splits + split) * (size + 1)
         tl.store(record[:, None] + channel, mixed, mask=real[:, None] & in_head)
         tl.store(record + size, peak + tl.log2(total), mask=real)
     else:
@@ -113,15 +116,15 @@ def attend(
         tl.store(place, mixed.to(result.dtype.element_ty), mask=real[:, None] & in_head)
 
 
-@triton.jit(do_not_specialize=["shares"])
-def merge(partial, result, shares, size: tl.constexpr, padded_size: tl.constexpr, most_shares: tl.constexpr):
-    """A program joins the shares of one head of one query, each weighted by its part of the softmax."""
+@triton.jit(do_not_specialize=["splits"])
+def merge(partial, result, splits, size: tl.constexpr, padded_size: tl.constexpr, most_splits: tl.constexpr):
+    """A program joins the splits of one head of one query, each weighted by its part of the softmax."""
     answer = tl.program_id(0).to(tl.int64)
-    share, channel = tl.arange(0, most_shares), tl.arange(0, padded_size)
-    record = partial + (answer * shares + share) * (size + 1)
-    logarithms = tl.load(record + size, mask=share < shares, other=float("-inf"))
+    split, channel = tl.arange(0, most_splits), tl.arange(0, padded_size)
+    record = partial + (answer * splits + split) * (size + 1)
+    logarithms = tl.load(record + size, mask=split < splits, other=float("-inf"))
     weights = tl.exp2(logarithms - tl.max(logarithms, axis=0))
-    used = (share < shares)[:, None] & (channel < size)[None, :]
+    used = (split < splits)[:, None] & (channel < size)[None, :]
     parts = tl.load(record[:, None] + channel[None, :], mask=used, other=0.0)
     mixed = tl.sum(parts * weights[:, None], axis=0) / tl.sum(weights, axis=0)
     tl.store(result + answer * size + channel, mixed.to(result.dtype.element_ty), mask=channel < size)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +14,16 @@ from ...checkpoints.published import Checkpoint
 from ...checkpoints.published.diversed import HEAD, read_ensemble_head
 from ...core import draft_sampling
 from ...core.draft_sampling import DraftSampling, Scheme
+from ...core.protocols import Sampler, ScoredTree
 from ...core.stats import Totals
 from ...core.tree import DraftDistribution
-from ...engine.sampler import Sampler, final_warpers, warpers_among
 from ...hf.config import layer_count
 from ...hf.generate_call import Call
 from ...hf.pretrained import check_hub_options, file_finder
+from ...hf.processors import final_warpers, warpers_among
 from ...networks.ensemble_head import EnsembleHead, head_features
 from ...runner import ModelRunner
-from ..base import Scored, Verifier
+from ..base import Verifier, logits_at
 from ..rejection import reject_in_turn
 from .mixture import BANNED, checked_weight, mix
 
@@ -36,7 +37,7 @@ class Mixing(NamedTuple):
     row: int
     token: int
     weight: float
-    chance: float  # that a lone draft would be accepted
+    acceptance: float  # the probability that a single draft would be accepted
     target_probs: Tensor
     draft_probs: Tensor
     features: Tensor | None  # what the head read
@@ -47,7 +48,7 @@ class EnsembleVerifier(Verifier, Savable):
 
         weight × the target + (1 - weight) × the drafter
 
-    so a lower `weight` accepts more drafts and strays further. `from_pretrained` loads a head that
+    so a lower `weight` accepts more drafts, and differs more from the target. `from_pretrained` loads a head that
     chooses the weight for each token. Beyond the paper, it verifies trees, and keeps bans.
     """
 
@@ -110,7 +111,7 @@ class EnsembleVerifier(Verifier, Savable):
                 f"The head in {self._source!r} reads {config}, not {draft_width} and {width}: "
                 "use the pair that it was trained for."
             )
-        if model.config.is_encoder_decoder or not ModelRunner(model).returns_hidden_states([layer_count(model)]):
+        if model.config.is_encoder_decoder or not ModelRunner.of(model).returns_hidden_states([layer_count(model)]):
             raise ValueError(f"A head cannot read this {type(model).__name__}'s last states: use a fixed `weight`.")
 
     def for_call(self, call: Call, stats: Totals) -> Verifier:
@@ -119,47 +120,50 @@ class EnsembleVerifier(Verifier, Savable):
         own, scheme = copy.copy(self), _scheme(call)
         own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
         name = f"ensemble {self.weight or self._source} {scheme}"
-        own.drawing = DraftSampling(name, scheme, own._warp, with_states=self._head is not None)
+        own.draft_sampling = DraftSampling(name, scheme, own._warp, needs_hidden_states=self._head is not None)
         return own
 
-    def choose(self, scored: Scored, nodes: list[int], cohort: Sampler) -> list[int]:
-        assert self.drawing is not None
-        logits, is_greedy, tokens = scored.logits_at(nodes), self.drawing.scheme == "top", []
-        unwarped, scores = cohort.process_in_two(logits)
-        for member, (tree, node) in enumerate(zip(scored.trees, nodes, strict=True)):
+    def choose(self, scored: Sequence[ScoredTree], nodes: list[int], sampler: Sampler) -> list[int]:
+        assert self.draft_sampling is not None
+        logits, is_greedy, tokens = logits_at(scored, nodes), self.draft_sampling.scheme == "top", []
+        unwarped, scores = sampler.process_in_two(logits)
+        for member, (one, node) in enumerate(zip(scored, nodes, strict=True)):
+            tree, generator = one.tree, sampler.generator
             target_probs = scores[member].softmax(dim=-1)
-            if (draw := tree.distributions.get(node)) is None or cohort.pads(member):
-                tokens.append(int(scores[member].argmax()) if is_greedy else draft_sampling.pick(target_probs))
+            if (draft := tree.distributions.get(node)) is None or sampler.is_padding(member):
+                tokens.append(
+                    int(scores[member].argmax()) if is_greedy else draft_sampling.categorical(target_probs, generator)
+                )
                 continue
-            draft_probs = self._processed(draw, logits[member], unwarped[member], target_probs)
-            state = None if scored.states is None else scored.states[member, node]
-            weight, features = self._weight_at(draw, state, draft_probs, target_probs)
+            draft_probs = self._processed(draft, logits[member], unwarped[member], target_probs)
+            state = None if one.last_states is None else one.last_states[node]
+            weight, features = self._weight_at(draft, state, draft_probs, target_probs)
             mixture = mix(target_probs, draft_probs, weight)
-            tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture))
+            tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture, generator))
             self._stats.summed_variation += total_variation(target_probs, mixture).item()
             self._stats.summed_divergence += divergence(target_probs, mixture).item()
             if self._watcher is not None:
-                row, token = cohort.rows[member], tokens[-1]
-                chance = token == draw.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
-                self._watcher(Mixing(row, token, weight, float(chance), target_probs, draft_probs, features))
+                row, token = one.key, tokens[-1]
+                acceptance = token == draft.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
+                self._watcher(Mixing(row, token, weight, float(acceptance), target_probs, draft_probs, features))
         return tokens
 
     def _weight_at(
-        self, draw: DraftDistribution, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
+        self, draft: DraftDistribution, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
     ) -> tuple[float, Tensor | None]:
         if self.weight is not None:
             return self.weight, None
-        if self._head is None or draw.state is None or target_state is None:
+        if self._head is None or draft.hidden_state is None or target_state is None:
             raise ValueError("The draft model does not return the states that the head reads: use a fixed `weight`.")
-        features = head_features(draw.state, target_state, draft_probs, target_probs)
+        features = head_features(draft.hidden_state, target_state, draft_probs, target_probs)
         return self._head(features).nan_to_num(1.0).item(), features
 
-    def _processed(self, draw: DraftDistribution, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
-        """The drafter's distribution, moved as processors moved the target's. They may keep state: none is called."""
+    def _processed(self, draft: DraftDistribution, logits: Tensor, unwarped: Tensor, target_probs: Tensor) -> Tensor:
+        """The drafter's distribution, shifted as processors shifted the target's. None runs: it may keep state."""
         change = (unwarped - logits.to(unwarped)).where(unwarped >= BANNED, -torch.inf)
         if not change.any():
-            return draw.probs.to(target_probs)
-        moved = draw.logits.to(change) + change
+            return draft.probs.to(target_probs)
+        moved = draft.logits.to(change) + change
         if (moved < BANNED).all():  # nothing that the drafter knows is allowed
             return target_probs
         return self._warp(moved[None])[0].softmax(dim=-1)

@@ -75,13 +75,12 @@ def test_rows_sampled_apart_have_the_right_distribution(llama):
     assert drafter.stats.accepted > 0
 
 
-def test_rows_advance_independently_and_finished_rows_cost_nothing(texts):
-    model, rows = tiny_model(), []
-    drafter = ScriptedDrafter(model, [texts[0], [1] * 24, [1] * 24, [1] * 24], quality=1, shape="chain")
-    model.generate(**BATCH, max_new_tokens=2, assistant_model=drafter)
-    model.register_forward_hook(lambda _model, _inputs, outputs: rows.append(len(outputs.logits)))
+def test_rows_advance_independently_and_no_pass_holds_padding(texts):
+    model, shapes = tiny_model(), []
+    drafter = ScriptedDrafter(model, [texts[0], [], [], []], quality=1, shape="chain")
+    model.register_forward_pre_hook(lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True)
     assert model.generate(**BATCH, max_new_tokens=24, assistant_model=drafter)[:, 12:].tolist() == texts
-    assert rows == [4] * 4 + [3] * 20
+    assert shapes == [(1, 12 + 3 + 7 + 12), (1, 8 + 3), (1, 8 + 3), (1, 7 + 3)] + [(1, 3)] * 20
 
 
 @pytest.mark.parametrize("model_type", speculating("gemma3_text", "qwen3_next", "bloom", "gpt2"))

@@ -75,7 +75,7 @@ def test_a_quantised_cache_runs_plain(oracle, llama):
 
 def test_an_offloaded_cache_is_refused(llama):
     """Offloading needs a GPU, so only the decision is tested."""
-    call = generate_call.prepare_own_call(llama, [5, 6], None)
+    call = generate_call.prepare_own_call(llama, [[5, 6]])
     call.cache.offloading = True
     with pytest.raises(capabilities.Unsupported, match="offloaded"):
         capabilities.check_call(call)

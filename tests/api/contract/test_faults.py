@@ -5,10 +5,7 @@ import torch
 from transformers import DynamicCache
 
 import hf_specgen
-from hf_specgen.core.cost import PassCost
 from hf_specgen.drafters.base import DraftState
-from hf_specgen.engine.scheduler import MeasuredBudget
-from hf_specgen.runner.model_runner import ModelRunner
 
 from ...support.networks import network_drafter
 from ...support.oracle import DRAFTERS
@@ -70,18 +67,6 @@ def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place
     assert torch.equal(model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter), expected)
     if place != "layer" or model_type == "llama":  # a pass that breaks off spoils a stock cache, as in plain decoding
         assert torch.equal(model.generate(expected[:, :-3], **{CACHE: cache}, max_new_tokens=3), expected)
-
-
-@pytest.fixture
-def steady_machine(monkeypatch):
-    """The budget is given fixed timings: on a busy machine it may rightly decide not to draft."""
-    cost, settle = PassCost([1, 64], [1.0, 1.5], 0, 0), MeasuredBudget.settle
-
-    def settle_steadily(budget, width, gained, *_):
-        settle(budget, width, gained, 0.0, 0.0, cost.of_widths(width, 1, 0)[-1])
-
-    monkeypatch.setattr(ModelRunner, "pass_cost", lambda *_: cost)
-    monkeypatch.setattr(MeasuredBudget, "settle", settle_steadily)
 
 
 @pytest.mark.usefixtures("steady_machine")

@@ -1,9 +1,10 @@
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_specgen
+from hf_specgen.runner import ModelRunner
 
-from ...support.releases import CACHE
 from ...support.tiny import random_prompts, tiny_model
 
 
@@ -18,19 +19,15 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_nothing_grows_with_the_square_of_the_prompt_or_holds_all_its_logits(oracle):
-    model = tiny_model(vocab_size=512, max_position_embeddings=4096)
+    model = tiny_model(vocab_size=1024, max_position_embeddings=8192, num_hidden_layers=2)
     with LargestTensor() as largest:
-        oracle.check(model, random_prompts([2000]))
-    assert largest.size < 2000 * 128
+        oracle.check(model, random_prompts([3000]))
+    assert largest.size < 3000 * 260  # a mask has at most 256 rows, and logits for a chunk would be 1,024 × 1,024
 
 
-def test_sliding_layers_forget():
-    model, held = tiny_model("mistral"), []
-
-    def note(_model, _inputs, outputs):
-        held.append(outputs[CACHE].layers[0].keys.untyped_storage().nbytes())
-
-    drafter = hf_specgen.load_drafter(model, budget=4)
-    model.register_forward_hook(note)
-    model.generate(**random_prompts(), max_new_tokens=480, assistant_model=drafter)
-    assert max(held) < 200 * 2 * 16 * 4
+@pytest.mark.parametrize("returns_cache", [False, True])
+def test_sliding_layers_forget(returns_cache):
+    model = tiny_model("mistral")
+    options = {"max_new_tokens": 480, "return_dict_in_generate": returns_cache}
+    model.generate(**random_prompts(), **options, assistant_model=hf_specgen.load_drafter(model, budget=4))
+    assert 0 < ModelRunner.of(model).kept_bytes < 200 * (4 * 2 * 2 * 16 * 4)  # tokens, and the bytes of one

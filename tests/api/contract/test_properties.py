@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ...support.oracle import assert_same_output
+from ...support.oracle import assert_same_output, left_padding
 from ...support.releases import speculating
 from ...support.scripted import ScriptedDrafter
 from ...support.tiny import random_prompts, shared_model
@@ -44,7 +44,7 @@ def test_any_draft_gives_the_plain_output(model_type, lengths, options, quality,
     torch.manual_seed(seed)
     output = model.generate(**options, assistant_model=drafter)
 
-    assert_same_output(output, plain)
+    assert_same_output(output, plain, padding=left_padding(inputs["attention_mask"]))
     stats = output.speculation
     assert all(len(tree) <= (budget or 64) for one in stats.rounds for tree in one.trees.values())
     if quality == 1 and (budget or 0) > 1 and plain.sequences.shape[1] - max(lengths) > 2:

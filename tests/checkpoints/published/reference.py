@@ -25,8 +25,8 @@ def offers(model, drafter, max_new_tokens=12):
     rounds, learn = [], network_drafter.NetworkState.learn
 
     def note(state, outcome):
-        if state._predictions:
-            found = {path: dict(zip(*one, strict=True)) for path, one in state._predictions.items()}
+        if state.predicted:
+            found = {path: dict(zip(*one, strict=True)) for path, one in state.predicted.items()}
             rounds.append((torch.tensor([state.tokens]), found))
         learn(state, outcome)
 

@@ -91,7 +91,7 @@ def test_every_branch_is_fused_as_in_the_paper(target, dflash, tmp_path, layout)
     network, rounds = drafter.modules.network, offers(target, drafter)
     assert len({path[0] for _, found in rounds for path in found if len(path) > 1}) > 2
     for ids, found in rounds:
-        context = network.read(features(target, ids[:, :-1], drafter.taps)[0], 0)
+        context = network.read(features(target, ids[:, :-1], drafter.aux_layers)[0], 0)
         block = Blocks(context, 0, torch.tensor([ids.shape[1] - 1]), ids[0, -1:])
         long = target.lm_head(network([block], drafter.shared)[0])
         for path, children in found.items():

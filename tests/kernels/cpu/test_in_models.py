@@ -16,9 +16,9 @@ OPTIONS = {**random_prompts([20]), "max_new_tokens": 12, "return_dict_in_generat
 
 @pytest.fixture
 def launches(monkeypatch, tmp_path):
-    """Makes our kernels win the race, and notes each launch."""
+    """Makes our kernels win the autotuning, and notes each launch."""
     monkeypatch.setenv("HF_SPECGEN_CACHE", str(tmp_path))
-    monkeypatch.setattr(autotune, "race", lambda *_: ["kernel"] * 5)
+    monkeypatch.setattr(autotune, "fastest_by_rows", lambda *_: ["kernel"] * 5)
     monkeypatch.setattr(autotune, "best_prefetch", lambda *_: "bypass")
     seen = set()
     for module, name in ((linear, "build_linear"), (attention, "build_attention"), (norm, "build_norm")):
@@ -46,7 +46,9 @@ def test_kernels_off_keeps_the_models_operators(launches):
 
 @pytest.mark.parametrize("prepack", [False, True])
 def test_a_second_copy_of_the_weights_is_made_only_on_request(launches, monkeypatch, prepack):
-    monkeypatch.setattr(autotune, "race", lambda _, offered: ["prepacked" if "prepacked" in offered else "kernel"] * 5)
+    monkeypatch.setattr(
+        autotune, "fastest_by_rows", lambda _, offered: ["prepacked" if "prepacked" in offered else "kernel"] * 5
+    )
     model = tiny_model()
     output = model.generate(**OPTIONS, assistant_model=load_drafter(model, budget=6, prepack=prepack))
     assert torch.equal(output.sequences, model.generate(**OPTIONS).sequences)
@@ -66,7 +68,7 @@ def test_a_processor_without_avx2_keeps_the_models_operators():
         from tests.support.tiny import random_prompts, tiny_model
 
         model, options = tiny_model(), {**random_prompts(), "max_new_tokens": 9}
-        assert ModelRunner(model)._operators is None
+        assert ModelRunner.of(model)._operators() is None
         drafter = hf_specgen.load_drafter(model)
         assert model.generate(**options, assistant_model=drafter).equal(model.generate(**options))
     """

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from hf_specgen.kernels import reference
 from hf_specgen.kernels.cpu import attention, autotune, host, linear, norm
+from hf_specgen.kernels.samples import Heads, Sample
 
 from ...support.tiny import tiny_model
 
@@ -90,6 +91,21 @@ def test_attention(dtype, lanes, batch, group, queries, keys, masks):
 
 
 @every_variant
+@shared_fixture
+@given(
+    group=st.integers(1, 3),
+    contexts=st.lists(st.integers(0, 150), min_size=1, max_size=3),
+    nodes=st.sampled_from([1, 7, 70]),
+    window=st.sampled_from([None, 3, 90]),
+)
+def test_flat_attention(dtype, lanes, group, contexts, nodes, window):
+    sample = Sample.of(Heads(torch.device("cpu"), dtype, 2 * group, 2, 64), contexts, nodes, window)
+    found = attention.attention(*sample.flat, sample.layout, 0.1, lanes=lanes)
+    exact = reference.attention(sample.query, sample.key, sample.value, sample.mask, 0.1)
+    assert_rounded(found, exact.flatten(0, 1)[None])
+
+
+@every_variant
 def test_rms_norm(dtype, lanes):
     inputs, weight = normal(0, dtype, 2, 48, 3).mT * 100, normal(1, dtype, 48)
     inputs[0, 0], inputs[0, 1] = 0, inputs[0, 1] / 500
@@ -119,12 +135,12 @@ def test_layouts_that_the_kernels_cannot_read_are_refused():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_route_computes_the_same(dtype, monkeypatch):
+def test_every_implementation_computes_the_same(dtype, monkeypatch):
     monkeypatch.setattr(autotune, "WIDENED_NUMBERS", 64 * 20)
     inputs, weight, bias = normal(0, dtype, 1, 5, 64), normal(1, dtype, 50, 64), normal(2, dtype, 50)
-    for route in autotune.available_routes(dtype, 8, prepack=True).values():
+    for implementation in autotune.implementations(dtype, 8, prepack=True).values():
         torch.testing.assert_close(
-            route(inputs, weight, bias), reference.linear(inputs, weight, bias).to(dtype), atol=0.02, rtol=0.02
+            implementation(inputs, weight, bias), reference.linear(inputs, weight, bias).to(dtype), atol=0.02, rtol=0.02
         )
 
 
@@ -136,7 +152,7 @@ def test_a_packed_copy_follows_its_weight():
     assert_rounded(packed(inputs, weight, None), reference.linear(inputs, weight, None))
 
 
-def test_the_race_picks_the_fastest_route_for_each_size(monkeypatch):
-    monkeypatch.setattr(autotune, "_time", lambda route, _weight, rows: route(rows))
+def test_autotuning_picks_the_fastest_implementation_for_each_size(monkeypatch):
+    monkeypatch.setattr(autotune, "_time", lambda implementation, _weight, rows: implementation(rows))
     costs = {"kernel": lambda rows: 1 + rows, "stock": lambda rows: 1.9 * rows, "widened": lambda rows: 30 + rows / 4}
-    assert autotune.race([torch.zeros(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]
+    assert autotune.fastest_by_rows([torch.zeros(2, 2)], costs) == ["kernel", "kernel", "kernel", "widened", "widened"]

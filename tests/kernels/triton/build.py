@@ -9,7 +9,7 @@ from hf_specgen.kernels.triton import attention, programs
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 SHARED_MEMORY = 99 * 1024
-# The largest blocks of each type: dtype, head size, queries, capped and shared.
+# The largest blocks of each type: dtype, head size, queries, capped and split.
 CASES = [
     (torch.bfloat16, 256, 64, True, True),
     (torch.float16, 80, 64, False, False),
@@ -20,9 +20,7 @@ CASES = [
 def build(kernel, capability, types, constants):
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
     # As at a launch, addresses and strides are known to be aligned, which brings wide and early loads.
-    aligned = [
-        name for name in kernel.arg_names if "*" in signature[name] or name.endswith(("_row", "_head", "_token"))
-    ]
+    aligned = [name for name in kernel.arg_names if "*" in signature[name] or name.endswith(("_head", "_token"))]
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = ASTSource(kernel, signature, constants, hints)
     built = triton.compile(source, GPUTarget("cuda", capability, 32), attention.LAUNCH_OPTIONS)
@@ -34,11 +32,11 @@ def build(kernel, capability, types, constants):
 
 if __name__ == "__main__":
     for capability in (80, 90):
-        for dtype, size, queries, capped, shared in CASES:
+        for dtype, size, queries, capped, is_split in CASES:
             types = dict.fromkeys(["query", "key", "value", "result"], f"*{NAMES[dtype]}")
-            types |= {"layout": "*i32", "partial": "*fp32", "scale": "fp32", "softcap": "fp32"}
-            constants = attention.constants(dtype, 8, 4, size, queries) | {"capped": capped, "shared": shared}
+            types |= {"entries": "*i32", "spans": "*i32", "partial": "*fp32", "scale": "fp32", "softcap": "fp32"}
+            constants = attention.constants(dtype, 8, 4, size, queries) | {"capped": capped, "is_split": is_split}
             code = build(programs.attend, capability, types, constants)
             assert ("mma" in code) == (dtype != torch.float32)  # tensor cores, which would round float32
-        constants = {"size": 80, "padded_size": 128, "most_shares": attention.MOST_SHARES}
+        constants = {"size": 80, "padded_size": 128, "most_splits": attention.MOST_SPLITS}
         build(programs.merge, capability, {"partial": "*fp32", "result": "*bf16"}, constants)

@@ -4,9 +4,9 @@ import torch
 pytest.importorskip("triton")
 
 from hf_specgen import load_drafter
+from hf_specgen.kernels.samples import Heads
 from hf_specgen.kernels.triton import attention, operators
-from hf_specgen.kernels.triton.sample import Heads
-from hf_specgen.runner import model_runner as target
+from hf_specgen.runner import model_runner
 
 from ...support.oracle import Oracle
 from ...support.tiny import random_prompts, tiny_model
@@ -16,11 +16,11 @@ SMALL = {"num_hidden_layers": 2, "head_dim": 64, "num_attention_heads": 2, "num_
 
 @pytest.fixture
 def launches(monkeypatch, device):
-    """Puts the kernel into models on any device, unchecked, and notes the shape of each launch's queries."""
+    """Puts the kernel into models on any device, unchecked, and notes the sequences of each launch."""
     seen, launch = [], attention.attention
-    monkeypatch.setattr(target, "operators_for", lambda *_: operators.TritonOperators())
-    monkeypatch.setattr(operators, "is_trusted", lambda _: True)
-    monkeypatch.setattr(attention, "attention", lambda query, *rest: seen.append(query.shape) or launch(query, *rest))
+    monkeypatch.setattr(model_runner, "operators_for", lambda *_: operators.TritonOperators())
+    monkeypatch.setattr(operators, "passes_check", lambda _: True)
+    monkeypatch.setattr(attention, "attention", lambda *given: seen.append(given[3].spans) or launch(*given))
     return seen
 
 
@@ -39,7 +39,7 @@ def test_a_whole_generate_on_unequal_rows(launches, device, kind, changes):
     model = tiny_model(kind, **SMALL, **changes).to(device)
     model.set_attn_implementation("eager" if kind == "gemma2" else "sdpa")
     Oracle("scripted").check(model, prompts_on(device, [14, 5]), max_new_tokens=12, output_logits=kind == "gemma2")
-    assert any(rows == 2 and nodes > 2 for rows, _, nodes, _ in launches)
+    assert any(len(spans) == 2 and 2 < spans[0].queries != spans[1].queries for spans in launches)
 
 
 def test_a_whole_generate_in_float16(launches, device):
@@ -48,7 +48,7 @@ def test_a_whole_generate_in_float16(launches, device):
     drafter = load_drafter(model, budget=5)
     launches.clear()
     output = model.generate(**prompts_on(device, [9]), **options, assistant_model=drafter)
-    assert len(launches) == 2 * (output.speculation.passes - 1)
+    assert len(launches) == 2 * output.speculation.passes
     expected = model(output.sequences[:, :-1]).logits[0, 8:].float()
     torch.testing.assert_close(torch.cat(output.logits), expected, atol=0.05, rtol=0)
 
@@ -77,19 +77,19 @@ def test_anything_else_goes_to_sdpa(launches, device):
 def test_the_check_on_first_use(device, monkeypatch, caplog, fault, seconds, warning):
     launch, state = attention.attention, torch.get_rng_state()
     monkeypatch.setattr(attention, "attention", lambda *arguments: fault(launch(*arguments)))
-    monkeypatch.setattr(operators, "race", lambda *_: {"ours": seconds, "stock": 1.0})
-    operators.is_trusted.cache_clear()
+    monkeypatch.setattr(operators, "time_in_turns", lambda *_: {"ours": seconds, "stock": 1.0})
+    operators.passes_check.cache_clear()
     for _ in range(2):
-        assert operators.is_trusted(Heads(device, torch.float32, 1, 1, 64)) == (warning is None)
-    operators.is_trusted.cache_clear()
+        assert operators.passes_check(Heads(device, torch.float32, 1, 1, 64)) == (warning is None)
+    operators.passes_check.cache_clear()
     assert [warning in message for message in caplog.messages] == ([] if warning is None else [True])
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.gpu
 def test_it_is_chosen_on_cuda_and_passes_its_check(device, monkeypatch):
-    monkeypatch.setattr(operators, "race", lambda *_: {"ours": 0.5, "stock": 1.0})
-    operators.is_trusted.cache_clear()
+    monkeypatch.setattr(operators, "time_in_turns", lambda *_: {"ours": 0.5, "stock": 1.0})
+    operators.passes_check.cache_clear()
     Oracle("retrieval").check(tiny_model(**SMALL).to(device), prompts_on(device, [14, 5]))
-    assert operators.is_trusted.cache_info().currsize == 1
-    assert all(operators.is_trusted(Heads(device, dtype, 32, 8, 128)) for dtype in attention.DTYPES)
+    assert operators.passes_check.cache_info().currsize == 1
+    assert all(operators.passes_check(Heads(device, dtype, 32, 8, 128)) for dtype in attention.DTYPES)

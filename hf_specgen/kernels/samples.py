@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ...utils.machine import wait_for
-from . import attention
-from .layout import pack_layout
+from ..core.layout import WORD, Layout, Span
+from ..utils.machine import wait_for
 
 
 class Heads(NamedTuple):
@@ -28,11 +29,13 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """One problem in two forms: padded rows with a mask, and flat with a layout."""
+
     query: Tensor
     key: Tensor
     value: Tensor
     mask: Tensor
-    layout: Tensor
+    layout: Layout
     softcap: float | None
 
     @classmethod
@@ -53,17 +56,26 @@ class Sample:
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, device=kind.device).to(kind.dtype)
 
-        query = (3 * normal(rows, nodes, kind.heads, kind.size)).transpose(1, 2)  # peaked, so that a wrong key shows
+        query = (3 * normal(rows, nodes, kind.heads, kind.size)).transpose(1, 2)  # large, so that a wrong key shows
         key, value = normal(2, rows, kind.key_heads, columns, kind.size)
-        mask, layout = (torch.from_numpy(one).to(kind.device) for one in (visible, pack_layout(visible, contexts)))
-        return cls(query, key, value, mask[:, None], layout, kind.softcap)
+        mask = torch.from_numpy(visible).to(kind.device)[:, None]
+        return cls(query, key, value, mask, _layout_of(visible, contexts, kind.device), kind.softcap)
 
     @property
     def scale(self) -> float:
         return self.query.shape[3] ** -0.5
 
-    def ours(self) -> Tensor:
-        return attention.attention(self.query, self.key, self.value, self.layout, self.scale, self.softcap)
+    @cached_property
+    def flat(self) -> tuple[Tensor, ...]:
+        """The queries, keys and values, with the rows one after another."""
+        return tuple(one.transpose(0, 1).flatten(1, 2)[None] for one in (self.query, self.key, self.value))
+
+    def triton(self) -> Tensor:
+        from .triton import attention  # Triton is an extra
+
+        query, key, value = self.flat
+        mixed = attention.attention(query, key, value, self.layout, self.scale, self.softcap)
+        return mixed.view(len(self.query), -1, *mixed.shape[2:])
 
     def stock(self) -> Tensor:
         """As Transformers does it with a mask: by SDPA, which cannot cap scores, or else step by step."""
@@ -77,13 +89,25 @@ class Sample:
         return mixed.transpose(1, 2).contiguous()
 
 
-def race(
-    rivals: dict[str, Callable[[], Any]], device: torch.device, turns: int = 5, calls: int = 8
+def _layout_of(visible: NDArray[np.bool_], contexts: Sequence[int], device: torch.device) -> Layout:
+    rows, nodes, columns = visible.shape
+    entries, spans = [], []
+    for row, context in zip(range(rows), contexts, strict=True):
+        stops = np.full(nodes, row * columns + context)
+        firsts = stops - visible[row, :, :context].sum(axis=1)
+        ancestors = np.pad(visible[row, :, context : context + nodes], ((0, 0), (0, -nodes % WORD)))
+        entries.append(np.column_stack([firsts, stops, np.packbits(ancestors, axis=1, bitorder="little").view("<i4")]))
+        spans.append(Span(row * nodes, nodes, int(firsts.min()), int(stops[0]) + nodes))
+    return Layout(torch.from_numpy(np.concatenate(entries).astype(np.int32)).to(device), spans)
+
+
+def time_in_turns(
+    kernels: dict[str, Callable[[], Any]], device: torch.device, turns: int = 5, calls: int = 8
 ) -> dict[str, float]:
     """Seconds for a call of each, taken in turns. They include the launch, as in a model."""
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    samples: dict[str, list[float]] = {name: [] for name in kernels}
     for _ in range(turns + 1):
-        for name, run in rivals.items():
+        for name, run in kernels.items():
             wait_for(device)
             start = perf_counter()
             for _ in range(calls):

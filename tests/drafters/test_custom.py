@@ -58,7 +58,7 @@ def test_bad_arguments_are_explained(llama):
 
 def test_a_subclass_may_use_any_name_of_ours(llama):
     drafter = Suggesting(llama, lambda _: {5: 0.5}, budget=4)
-    drafter.count = drafter.memory = drafter.settings = drafter.taps = drafter.exit_layer = 1
+    drafter.count = drafter.memory = drafter.settings = drafter.aux_layers = drafter.exit_layer = 1
     assert torch.equal(llama.generate(**OPTIONS, assistant_model=drafter), llama.generate(**OPTIONS))
     assert drafter.stats.drafted > 0
     drafter.reset()

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from operator import index
 from typing import Any
 
+from ..core.protocols import DraftRequest, VerifyResult
 from ..core.stats import Totals
-from ..core.tree import Children, DraftBudget, TokenPath, Tree, grow_tree
+from ..core.tree import TokenPath
 from ..hf.placement import checked_model
-from ..runner import ModelRunner
-from .acceptance import AcceptanceRates, Offers
-from .base import Drafter, DraftRequest, DraftState, Settings, VerifyResult
+from .acceptance import AcceptanceRates
+from .base import Drafter, DraftState, Settings
+from .best_first import Candidates
 
 
 class NextTokenDrafter(ABC):
@@ -30,10 +31,12 @@ class NextTokenDrafter(ABC):
         remember: bool = True,
     ) -> None:
         model = checked_model(model)
-        # It holds a `Drafter` instead of being one, so that no name in a subclass can meet one of ours.
-        inner = self._hf_specgen_drafter = _Suggested(model, Settings(budget, shape, kernels, prepack, remember), self)
+        # It holds a `Drafter` instead of being one, so that no name in a subclass can clash with one of ours.
+        inner = self._hf_specgen_drafter = CustomDrafter(
+            model, Settings(budget, shape, kernels, prepack, remember), self
+        )
         self.config, self.generation_config = inner.config, inner.generation_config
-        ModelRunner(model, kernels, prepack).warm_up(timed=budget is None)
+        inner.prepare(model)
 
     @abstractmethod
     def suggest(self, tokens: list[int]) -> Mapping[int, float]:
@@ -50,6 +53,10 @@ class NextTokenDrafter(ABC):
         """Forget what was accepted, and zero `stats`."""
         self._hf_specgen_drafter.reset()
 
+    def release(self) -> None:
+        """Free the memory that is kept between calls for speed."""
+        self._hf_specgen_drafter.release()
+
 
 def our_drafter(assistant: Any) -> Drafter[Any] | None:
     """What `assistant_model` stands for, if it is ours."""
@@ -62,7 +69,7 @@ def our_drafter(assistant: Any) -> Drafter[Any] | None:
     return assistant._hf_specgen_drafter
 
 
-class _Suggested(Drafter[AcceptanceRates]):
+class CustomDrafter(Drafter[AcceptanceRates]):
     def __init__(self, model: Any, settings: Settings, owner: NextTokenDrafter) -> None:
         self.owner = owner
         super().__init__(model, settings)
@@ -71,19 +78,15 @@ class _Suggested(Drafter[AcceptanceRates]):
         return AcceptanceRates()
 
     def begin(self, request: DraftRequest) -> DraftState:
-        return _State(request, self)
+        return _CustomState(request, self)
 
 
-class _State(DraftState):
-    def __init__(self, request: DraftRequest, drafter: _Suggested) -> None:
+class _CustomState(DraftState):
+    def __init__(self, request: DraftRequest, drafter: CustomDrafter) -> None:
         super().__init__(request)
         self._drafter, self._rates = drafter.owner, drafter.memory
-        self._offers: dict[TokenPath, Offers] = {}  # this round's
 
-    def propose(self, allowance: DraftBudget) -> Tree:
-        return grow_tree(self.tokens[-1], lambda tree, nodes: map(self._children, map(tree.path_to, nodes)), allowance)
-
-    def _children(self, path: TokenPath) -> Children:
+    def candidates(self, path: TokenPath) -> Candidates:
         suggested = self._drafter.suggest([*self.tokens, *path])
         try:
             offers = [(index(token), float(probability)) for token, probability in suggested.items()]
@@ -94,9 +97,9 @@ class _State(DraftState):
                 f"{type(self._drafter).__name__}.suggest must return a dict from token ids to probabilities "
                 f"from 0 to 1, or an empty one, not {suggested!r:.80}."
             )
-        self._offers[path] = sorted(offers, key=lambda offer: -offer[1])
-        return self._rates.children(self._offers[path])
+        offers.sort(key=lambda offer: -offer[1])
+        self.predicted[path] = (tuple(token for token, _ in offers), tuple(share for _, share in offers))
+        return self._rates.candidates(self.predicted[path])
 
-    def learn(self, outcome: VerifyResult) -> None:
-        self._rates.learn_along(self._offers, outcome.tokens)
-        self._offers = {}
+    def learn(self, result: VerifyResult) -> None:
+        self._rates.learn(self.predicted, result.tokens)

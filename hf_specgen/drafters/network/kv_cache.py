@@ -1,4 +1,4 @@
-"""What a network has read of one text."""
+"""A drafting network's own keys and values for one text."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ class DraftKVCache:
 
     def __init__(self) -> None:
         self.first = self.end = 0  # positions
-        self.newest_features = torch.empty(0)
+        self.newest_aux_states = torch.empty(0)
         self._buffer = torch.empty(0, 0)
 
     def __len__(self) -> int:

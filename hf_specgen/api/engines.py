@@ -1,0 +1,26 @@
+"""Puts an engine together from a model and a drafter."""
+
+from typing import Any
+
+from ..drafters.base import Drafter
+from ..engine import Engine
+from ..engine.scheduler import MeasuredScheduler, Scheduler
+from ..hf.generate_call import Call
+from ..runner.flat_batch import PREFILL_TOKENS
+
+
+def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None, allow_flat: bool = True) -> Engine:
+    """Raises `Unsupported` if the model or the call cannot speculate.
+
+    Without a `call`, the engine starts empty, and any sequence can be added to it for as long as it is open.
+    """
+    runner = drafter.runner_for(model)
+    batch = drafter.open_batch(runner, call) if allow_flat or call is None else runner.open(call, flat=None)
+    if drafter.settings.budget is None:
+        cost = runner.pass_cost(type(batch), batch.call)
+        scheduler: Scheduler = MeasuredScheduler(cost, drafter.history, batch.is_padded, waits_for_all=call is not None)
+    else:
+        scheduler = Scheduler(int(drafter.settings.budget))
+    # `prefill_chunk_size` is the user's limit on memory, for each row.
+    chunk = call and call.config.prefill_chunk_size and call.config.prefill_chunk_size * len(call.input_ids)
+    return Engine(batch, drafter.proposer(batch), scheduler, min(chunk or PREFILL_TOKENS, PREFILL_TOKENS))

@@ -1,0 +1,105 @@
+"""What the engine, the drafters and the verifiers know of each other. A sequence is named by an integer key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Generator, Tensor
+
+from .draft_budget import DraftBudget
+from .draft_sampling import DraftSampling
+from .top_k import TopK
+from .tree import Tree
+
+
+@dataclass(frozen=True)
+class DraftRequest:
+    """What a drafter is told about a new sequence."""
+
+    prompt: list[int]  # empty if the call was given embeddings
+    encoder_inputs: dict[str, Tensor] | None = None
+    sampling: DraftSampling | None = None  # set if the verifier needs sampled drafts instead of the likeliest ones
+    generator: Generator | None = None  # None is PyTorch's global generator
+
+
+class ScoredTree(NamedTuple):
+    """One sequence's tree, with the target's output for each node."""
+
+    key: int
+    tree: Tree
+    logits: Tensor  # [nodes, vocabulary], before any logits processor
+    argmax: list[int]  # -1 where it has to be read from `logits`: many tokens tie, or one is not a number
+    top_k: list[TopK]
+    last_states: Tensor | None = None  # [nodes, hidden size]: the input of the output head, if it was asked for
+    aux_states: Tensor | None = None  # of the nodes; in a sequence's first pass, of its whole prompt
+
+    def aux_states_along(self, path: list[int]) -> Tensor | None:
+        if self.aux_states is None or len(self.tree) == 1:
+            return self.aux_states
+        return self.aux_states[path]
+
+
+class AcceptedPath(NamedTuple):
+    nodes: list[int]  # root first
+    tokens: list[int]  # the token that was emitted after each of them
+
+
+class VerifyResult(NamedTuple):
+    """What a drafter learns from a pass."""
+
+    tree: Tree  # as it was scored, which may be smaller than it was proposed
+    path: list[int]  # the accepted nodes, root first
+    tokens: list[int]  # the token that was emitted after each of them
+    top_k: list[TopK]  # the target's likeliest tokens after every node, including the rejected ones
+    aux_states: Tensor | None = None  # [tokens, layers × hidden size], of the path or, at first, of the prompt
+
+
+class Sampler(Protocol):
+    """Turns logits into emitted tokens for one sequence, or for several that advance in step."""
+
+    generator: Generator | None
+    takes_argmax: bool
+
+    @property
+    def finished(self) -> bool: ...
+
+    @property
+    def keeps_scores(self) -> bool: ...
+
+    @property
+    def can_look_ahead(self) -> bool: ...
+
+    def is_padding(self, member: int) -> bool: ...
+
+    def process(self, logits: Tensor) -> Tensor: ...
+
+    def process_in_two(self, logits: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def look_ahead(self, logits: Tensor, tokens: Sequence[int]) -> Tensor: ...
+
+    def sample(self, scores: Tensor) -> list[int]: ...
+
+    def emit(self, tokens: Sequence[int]) -> list[int]: ...
+
+
+class Verifier(Protocol):
+    draft_sampling: DraftSampling | None
+
+    def verify(self, scored: Sequence[ScoredTree], sampler: Sampler) -> list[AcceptedPath]: ...
+
+
+class Proposer(Protocol):
+    """A drafter at work for one engine."""
+
+    branches: bool
+
+    def add(self, key: int, request: DraftRequest) -> None: ...
+
+    def catch_up(self) -> None: ...
+
+    def propose(self, budgets: Mapping[int, DraftBudget]) -> Mapping[int, Tree | Exception]:
+        """An exception in place of a tree ends that sequence, and no other."""
+
+    def observe(self, key: int, result: VerifyResult) -> None: ...
+
+    def remove(self, key: int) -> None: ...

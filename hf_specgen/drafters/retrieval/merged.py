@@ -1,0 +1,31 @@
+"""Retrieval beside another drafter. The two are mixed at every node, so each can continue the other's tokens."""
+
+from collections.abc import Mapping
+
+from ...core.protocols import VerifyResult
+from ...core.top_k import TopK
+from ...core.tree import TokenPath
+from ..best_first import Candidates
+from .drafter import MOST_CHILDREN, RetrievalState
+from .tables import as_top_k, blend
+from .weights import Bucket, MixtureWeights, Sources
+
+
+class MergedRetrieval:
+    def __init__(self, retrieval: RetrievalState, weights: MixtureWeights) -> None:
+        self._retrieval, self._weights = retrieval, weights
+
+    def candidates(self, path: TokenPath, predicted: TopK) -> Candidates:
+        return blend(self._weights.weigh(*self._sources(path, predicted)), 2 * MOST_CHILDREN)
+
+    def learn(self, result: VerifyResult, predicted: Mapping[TokenPath, TopK]) -> None:
+        for depth, emitted in enumerate(result.tokens):  # first, while the tables do not know the answer
+            if (path := tuple(result.tokens[:depth])) in predicted:
+                self._weights.learn(*self._sources(path, predicted[path]), emitted)
+        self._retrieval.observe(result)
+
+    def _sources(self, path: TokenPath, predicted: TopK) -> tuple[Bucket, Sources, float]:
+        retrieved = as_top_k(self._retrieval.candidates(path))
+        sources = {name: one for name, one in (("retrieval", retrieved), ("network", predicted)) if one[0]}
+        confidence = [int(3 * min(one[1][0], 0.99)) if one[0] else -1 for one in (retrieved, predicted)]
+        return (min(len(path), 1), *confidence), sources, 1.0

@@ -1,0 +1,26 @@
+"""One text that is being generated."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..core.protocols import Verifier
+from ..core.tree import MAX_NODES
+from .sampler import Sampler
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Its sampler holds its processors, random numbers and stop rule. Sequences that share one advance in step."""
+
+    prompt: list[int]  # without padding; empty if the call was given embeddings
+    sampler: Sampler
+    verifier: Verifier
+    max_depth: int = MAX_NODES  # of its drafts
+    encoder_inputs: dict[str, Tensor] | None = None
+    # The engine writes the rest.
+    key: int = field(default=-1, init=False)
+    tokens: list[int] = field(default_factory=list, init=False)  # the new ones, without padding
+    root: int = field(default=-1, init=False)  # the newest token, which the model has not seen yet; it can be padding
+    finished: bool = field(default=False, init=False)
+    error: Exception | None = field(default=None, init=False)  # what ended it, if it failed

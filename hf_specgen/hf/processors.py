@@ -1,0 +1,62 @@
+"""What we know about Transformers' own logits processors and stopping criteria."""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+# These only reshape the scores that they are given, so they can be applied to a drafter's scores too.
+_WARPERS = tuple(
+    getattr(transformers, f"{name}LogitsWarper")
+    for name in "Epsilon Eta MinP Temperature TopH TopK TopP Typical".split()
+)
+_ROW_WISE = _WARPERS + tuple(
+    getattr(transformers, name)
+    for name in """
+    EosTokenCriteria MaxLengthCriteria StopStringCriteria ExponentialDecayLengthPenalty ForcedBOSTokenLogitsProcessor
+    ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor NoRepeatNGramLogitsProcessor
+    RepetitionPenaltyLogitsProcessor SequenceBiasLogitsProcessor SuppressTokensAtBeginLogitsProcessor
+    SuppressTokensLogitsProcessor
+    """.split()
+)
+
+
+def is_row_wise(processor_or_criterion: Any) -> bool:
+    """Whether it keeps no state and treats all rows alike, so that it can be given one row at a time."""
+    return type(processor_or_criterion) in _ROW_WISE
+
+
+def for_row(processor: Any, row: int) -> Any:
+    """A row-wise processor for one row of its batch. The repetition penalty knows each row's amount of padding."""
+    if isinstance(lengths := getattr(processor, "prompt_ignore_length", None), Tensor):
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = lengths[row, None]
+    return processor
+
+
+def final_warpers(processors: Sequence[Any]) -> list[Any]:
+    kinds = (*_WARPERS, transformers.LogitNormalization)
+    return list(takewhile(lambda one: type(one) in kinds, reversed(processors)))[::-1]
+
+
+def warpers_among(processors: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+    return partial(transformers.LogitsProcessorList(one for one in processors if type(one) in _WARPERS), None)
+
+
+def end_tokens_and_length(criteria: Sequence[Any]) -> tuple[set[int], int] | None:
+    """If these criteria only check end tokens and a length, those: checking them on the host needs no device sync."""
+    ends, lengths = set(), [sys.maxsize]
+    for criterion in criteria:
+        if type(criterion) is transformers.EosTokenCriteria:
+            ends.update(criterion.eos_token_id.flatten().tolist())
+        elif type(criterion) is transformers.MaxLengthCriteria:
+            lengths += [criterion.max_length, criterion.max_position_embeddings or sys.maxsize]
+        else:
+            return None
+    return ends, min(lengths)

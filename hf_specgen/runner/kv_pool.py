@@ -1,0 +1,139 @@
+"""The KV cache of flat passes: a few large tensors, in which each sequence has a contiguous region of slots."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..utils.machine import send
+
+SPARE_SLOTS = 128  # the least that a region has beyond what it needs, so that it seldom has to move
+KEPT_BYTES = 1 << 30  # a larger KV cache is freed after its call, instead of being kept for the next one
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    device: torch.device
+    window: int | None
+
+    @classmethod
+    def of(cls, layer: Any, window: int | None) -> "LayerShape | None":
+        """From a layer of Transformers' cache after a pass. None if it holds no keys of its own."""
+        if not layer.is_initialized or (keys := layer.keys) is None:
+            return None
+        return cls(keys.shape[1], keys.shape[3], layer.values.shape[3], keys.dtype, keys.device, window)
+
+
+class Region(NamedTuple):
+    positions: range  # of the text that it can hold
+    origin: int  # a position's slot is this plus the position
+
+    @property
+    def slots(self) -> slice:
+        return slice(self.origin + self.positions.start, self.origin + self.positions.stop)
+
+
+class KVPool:
+    """Serves all the layers of one shape, so that one operation moves a token's keys in all of them."""
+
+    def __init__(self, shape: LayerShape, layers: list[int]) -> None:
+        self.shape, self.layers = shape, layers
+        self.regions: dict[int, Region] = {}
+        self._allocate(0)
+
+    def _allocate(self, slots: int) -> None:
+        shape, sizes = self.shape, (self.shape.key_size, self.shape.value_size)
+        with torch.inference_mode(False):  # a tensor from inference mode could not be written to in a later call
+            self.buffers = [
+                torch.empty((len(self.layers), 1, shape.heads, slots, size), dtype=shape.dtype, device=shape.device)
+                for size in sizes
+            ]
+            self.by_layer = dict(zip(self.layers, zip(*self.buffers, strict=True), strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def reserve(self, needed: Mapping[int, range]) -> None:
+        """Make each sequence's region hold these positions. What it holds of earlier positions may be dropped."""
+        grown = {
+            key: range(own.start, own.stop + max(SPARE_SLOTS, len(own) // 8))
+            for key, own in needed.items()
+            if key not in self.regions or own.stop > self.regions[key].positions.stop
+        }
+        if not grown:
+            return
+        old, old_buffers = self.regions, self.buffers
+        regions = _place({key: own for key, own in old.items() if key not in grown}, grown)
+        saved = {
+            key: [one.clone() for one in self.view(key, range(grown[key].start, old[key].positions.stop))]
+            for key in grown.keys() & old.keys()
+        }
+        size, end = old_buffers[0].shape[3], max(region.slots.stop for region in regions.values())
+        if end > size:
+            self._allocate(max(end, size * 5 // 4))
+            if len(regions) > len(grown):
+                for buffer, old_buffer in zip(self.buffers, old_buffers, strict=True):
+                    buffer[..., :size, :] = old_buffer
+        self.regions = regions
+        for key, positions in grown.items():
+            for which, region in enumerate(self.view(key, positions)):
+                region.zero_()  # a mask does not hide a NaN, and another sequence may have left one here
+                if key in saved:
+                    region[..., : saved[key][which].shape[3], :] = saved[key][which]
+
+    def view(self, key: int, positions: range) -> list[Tensor]:
+        """The keys and the values, each as [layers, 1, heads, positions, size]."""
+        origin = self.regions[key].origin
+        return [buffer[..., origin + positions.start : origin + positions.stop, :] for buffer in self.buffers]
+
+    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Each move is a sequence's key, the position to copy, and its new position."""
+        origins = np.array([self.regions[key].origin for key, _, _ in moves])
+        sources, places = send(np.array(moves).T[1:] + origins, self.shape.device)
+        for buffer in self.buffers:
+            buffer.index_copy_(3, places, buffer.index_select(3, sources))
+
+
+def _place(regions: dict[int, Region], new: Mapping[int, range]) -> dict[int, Region]:
+    """Adds each new region in the first gap that is large enough. The last gap has no end."""
+    taken = sorted((region.slots.start, region.slots.stop) for region in regions.values())
+    starts, ends = [0, *(stop for _, stop in taken)], [*(start for start, _ in taken), float("inf")]
+    for key, positions in new.items():
+        gap = next(gap for gap, end in enumerate(ends) if end - starts[gap] >= len(positions))
+        regions[key] = Region(positions, starts[gap] - positions.start)
+        starts[gap] += len(positions)
+    return regions
+
+
+class KeptPools:
+    """The pools that one model keeps between calls. A batch takes them, so threads never share any."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[LayerShape | None, ...], list[KVPool]] = {}  # at most one entry
+
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pools in list(self._kept.values()) for pool in pools)
+
+    def take(self, shapes: tuple[LayerShape | None, ...]) -> list[KVPool]:
+        """`shapes` has an entry for each layer."""
+        if (pools := self._kept.pop(shapes, None)) is not None:
+            return pools
+        self.release()  # they are from before the model was cast or moved
+        kinds = dict.fromkeys(filter(None, shapes))
+        return [KVPool(kind, [layer for layer, shape in enumerate(shapes) if shape == kind]) for kind in kinds]
+
+    def give_back(self, shapes: tuple[LayerShape | None, ...], pools: list[KVPool]) -> None:
+        for pool in pools:
+            pool.regions = {}
+        if sum(pool.nbytes for pool in pools) <= KEPT_BYTES:
+            self._kept = {shapes: pools}
+
+    def release(self) -> None:
+        self._kept = {}
