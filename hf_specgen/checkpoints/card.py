@@ -1,4 +1,4 @@
-"""Model cards. Ours is one marked section, so whatever else a card says is kept."""
+"""Model cards. Saving rewrites only the section between our markers, and keeps the rest of an existing card."""
 
 import json
 import re

@@ -17,9 +17,9 @@ FINGERPRINT_VALUES = 256
 class Contents:
     method: str
     tensors: dict[str, Tensor]
-    options: dict[str, Any] = field(default_factory=dict)  # of `load_drafter`
+    options: dict[str, Any] = field(default_factory=dict)  # arguments of `load_drafter`
     training: dict[str, Any] | None = None  # the command, the data and the held-out figures
-    networks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the configuration of each
+    networks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each network's configuration, by name
 
     def under(self, part: str) -> dict[str, Tensor]:
         prefix = f"{part}."
@@ -30,12 +30,12 @@ class Contents:
 class TargetIdentity:
     name: str
     shape: str
-    fingerprint: Tensor  # values from all over the embeddings; empty if they cannot be read
+    fingerprint: Tensor  # a sample of the embedding matrix; empty if it cannot be read
 
     @classmethod
     def of(cls, model: Any) -> "TargetIdentity":
         name = model.name_or_path
-        if os.path.isdir(name):  # the rest of a path may name its owner
+        if os.path.isdir(name):  # parent folders could reveal a user name
             name = Path(name).resolve().name
         return cls(name, cls.shape_of(model), _fingerprint(model))
 
@@ -46,8 +46,11 @@ class TargetIdentity:
         details = ", ".join(f"{label} {getattr(config, name, '?')}" for label, name in sizes.items())
         return f"a {model.config.model_type} model ({details})"
 
-    def is_kin_of(self, other: "TargetIdentity") -> bool:
-        """Casts and fine-tuning keep the embeddings alike. Another run of pretraining does not."""
+    def is_same_base_model(self, other: "TargetIdentity") -> bool:
+        """Whether both are the same model, apart from dtype and fine-tuning.
+
+        Those change the embeddings only slightly, whereas another pretraining run gives unrelated ones.
+        """
         if self.shape != other.shape:
             return False
         if not len(self.fingerprint) == len(other.fingerprint) > 0:

@@ -21,7 +21,7 @@ _FINGERPRINT = "target.fingerprint"
 
 
 def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_card: str | None) -> dict[str, bytes]:
-    """`source` is what the card tells readers to load."""
+    """The content of each file, by name. `source` is the folder or Hub id in the model card's usage example."""
     tensors = {**contents.tensors, _FINGERPRINT: target.fingerprint}
     weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
     config = {
@@ -59,7 +59,11 @@ def check_destination(folder: Path, overwrite: bool, mark: str | None = None) ->
 def check_replaceable(
     place: str, existing: Callable[[str], bytes | None], overwrite: bool, mark: str | None = None
 ) -> None:
-    """Only an earlier result of the same kind is ever replaced. All but drafters have a `mark` in their config."""
+    """Raises unless `place` holds no model, or holds an earlier result of the same kind and `overwrite` is set.
+
+    Drafters are recognised by their `model_type`. Other results (exports, tuned models) are recognised by the key
+    `mark` in their config.
+    """
     content = existing(CONFIG)
     config = parsed_config(content or b"")
     if mark is not None:
@@ -80,7 +84,7 @@ def save_drafter(contents: Contents, target: TargetIdentity, path: str | os.Path
 
 
 def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> Contents | None:
-    """None if what is saved there is no drafter of ours."""
+    """Reads a saved drafter and checks that it fits `model`. Returns None if the files are not in our format."""
     if (saved := read_saved(name, find)) is None:
         return None
     contents, made_for = saved
@@ -94,7 +98,7 @@ def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents,
     damaged = f"The drafter in {name!r} is damaged (%s): copy, download or train it again."
     if config.get("model_type") != MODEL_TYPE:
         if not config and (MODEL_TYPE.encode() in content or find(WEIGHTS) is not None):
-            raise ValueError(damaged % f"its {CONFIG} is missing or not whole")
+            raise ValueError(damaged % f"its {CONFIG} is missing or incomplete")
         return None
     version = config.get("format_version")
     if type(version) is int and (version > FORMAT_VERSION or config.get("method", METHODS[0]) not in METHODS):
@@ -114,7 +118,7 @@ def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents,
 
 
 def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str) -> None:
-    if not made_for.is_kin_of(own := TargetIdentity.of(model)):
+    if not made_for.is_same_base_model(own := TargetIdentity.of(model)):
         this = "one with other weights" if own.shape == made_for.shape else own.shape
         remedy = "find a drafter" if method == "eagle3" else f"run `hf-specgen train {method}`"
         raise ValueError(

@@ -21,7 +21,7 @@ Finder = Callable[[str], Path | None]
 @dataclass(frozen=True)
 class LoadedHead:
     network: LocalHead
-    counts: Tensor | None  # of each token
+    counts: Tensor | None  # how often each token occurs, for the unigram prior
     tuned: dict[str, Any] = field(default_factory=dict)  # alpha and beta, if they were saved with it
 
     @classmethod
@@ -75,6 +75,6 @@ def _first(find: Finder, names: Sequence[str], what: str, source: Any) -> Path:
     if (path := next(filter(None, map(find, names)), None)) is None:
         raise FileNotFoundError(
             f"No {what} was found at {os.fspath(source)!r}: check the path, or your connection and the Hub id, "
-            "which may go on into a folder, as 'dt3t/DeLS-Spec-Weights/qwen3-8b' does."
+            "which may be followed by a subfolder, as in 'dt3t/DeLS-Spec-Weights/qwen3-8b'."
         )
     return path

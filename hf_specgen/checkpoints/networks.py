@@ -32,7 +32,7 @@ def with_network(contents: Contents, network: Any, weights: dict[str, Tensor] | 
 
 
 def saved_network(contents: Contents, part: str, source: str) -> Any:
-    """None if it has no such part."""
+    """The network saved under the name `part`, or None if there is none."""
     if (saved := contents.networks.get(part)) is None:
         return None
     kind, config_kind = _KINDS[part]

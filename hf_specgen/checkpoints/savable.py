@@ -1,4 +1,4 @@
-"""The two methods with which users keep a drafter or a head."""
+"""`save_pretrained` and `push_to_hub`, for drafters and ensemble heads."""
 
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ class Savable(ABC):
     def _to_save(self) -> tuple[Contents, TargetIdentity]: ...
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Save what it knows now. A drafter's tables include fragments of the texts that it has seen."""
+        """Save the current state. A drafter's tables include fragments of the texts that it has seen."""
         save_drafter(*self._to_save(), save_directory, overwrite)
 
     def push_to_hub(

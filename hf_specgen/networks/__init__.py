@@ -1,1 +1,1 @@
-"""The small networks that drafters carry."""
+"""The small neural networks that drafters and verifiers use."""

@@ -1,4 +1,8 @@
-"""A network from its weights. Any that does not fit is an error: left at random, it would only look slow."""
+"""Builds a network from saved weights.
+
+A missing or mismatched weight raises an error, because a drafter with random weights would still give the right text
+and only be slow.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -14,12 +18,12 @@ def assemble(
     config: Any,
     weights: Mapping[str, Tensor],
     source: str,
-    spelled: Callable[[str], str] = str,
+    checkpoint_name: Callable[[str], str] = str,
 ) -> Network:
-    """`spelled` gives the checkpoint's name for each of ours."""
-    with torch.device("meta"):  # random initial weights would use up the caller's random numbers
+    """`checkpoint_name` maps each of our weight names to its name in the checkpoint."""
+    with torch.device("meta"):  # random initialisation would advance the caller's random number generator
         network = kind(config)
-    expected = {spelled(name): (name, one) for name, one in network.state_dict().items()}
+    expected = {checkpoint_name(name): (name, one) for name, one in network.state_dict().items()}
     faults = [
         _listed("lacks the", [name for name in expected if name not in weights]),
         _listed("has the unknown", sorted(weights.keys() - expected.keys())),
@@ -34,14 +38,14 @@ def assemble(
     ]
     if any(faults):
         raise ValueError(
-            f"{source!r} {', and '.join(filter(None, faults))}: check that it was made for this model, and is whole."
+            f"{source!r} {', and '.join(filter(None, faults))}: check that it was made for this model, and is complete."
         )
     network.load_state_dict({own: weights[name] for name, (own, _) in expected.items()}, assign=True)
     return network.requires_grad_(False).eval()
 
 
 def _form(tensor: Tensor) -> str:
-    """Weights of 8 bits are no use without their scales."""
+    """The shape and kind of a tensor, for comparison. 8-bit weights never match, since we do not read their scales."""
     is_real = tensor.is_floating_point() and tensor.element_size() > 1
     return str(list(tensor.shape)) + ("" if is_real else " whole numbers" if tensor.element_size() > 1 else " bytes")
 

@@ -1,4 +1,4 @@
-"""DFlash (arXiv 2602.06036): a few layers fill a whole block of masks in one pass, reading the target's states."""
+"""DFlash (arXiv 2602.06036): a few layers predict a block of masked tokens in one pass, from the target's states."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ class DFlashConfig:
     taps: list[int]  # indices into the target's `hidden_states`, where 0 is the embedding
     block_size: int
     mask_token: int
-    windows: list[int | None]  # for each layer, the farthest that it sees
-    shifted: bool = False  # whether a slot predicts the token after its own
-    windows_from_anchor: bool = False  # or else from each slot
+    windows: list[int | None]  # each layer's sliding window, or None for full attention
+    shifted: bool = False  # whether a slot (a position in the block) predicts the next token instead of its own
+    windows_from_anchor: bool = False  # whether a window is measured from the block's first position, or from each slot
     causal_windows: bool = False  # whether the slots of a sliding layer see only earlier slots
 
     @property
@@ -31,12 +31,12 @@ class DFlashConfig:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Some blocks in one text."""
+    """Blocks to draft in one text. Each starts with a known token, its anchor, which is followed by mask tokens."""
 
     context: Tensor  # from `DFlash.read`
     first: int  # the position of the context's first token
     anchors: Tensor  # the position of each block
-    tokens: Tensor  # the token there
+    tokens: Tensor  # the token at each anchor
 
 
 class DFlash(VocabularyEnds):
@@ -49,13 +49,19 @@ class DFlash(VocabularyEnds):
         self.layers: Any = nn.ModuleList(Layer(config.layer, width) for _ in config.windows)
 
     def read(self, features: Tensor, first: int) -> Tensor:
-        """The target's joined states, [tokens, taps × width], as [layers, 2, groups, tokens, head size]."""
+        """The keys and values of the context, [layers, 2, groups, tokens, head size].
+
+        `features` are the target's auxiliary hidden states, concatenated to [tokens, taps × width].
+        """
         context = self.hidden_norm(self.fc(features))
         rotation = self.rotary.at(torch.arange(first, first + len(context), device=context.device), context.dtype)
         return torch.stack([layer.self_attn.keys_values(context, rotation) for layer in self.layers])
 
     def forward(self, texts: Sequence[Blocks], shared: SharedEmbeddings) -> Tensor:
-        """What the head turns into logits, for the blocks of all texts: [blocks, drafts, width]."""
+        """The final hidden states for the blocks of all texts, [blocks, drafts, width].
+
+        The head turns them into logits.
+        """
         config, counts = self.config, [len(text.anchors) for text in texts]
         anchors = torch.cat([text.anchors for text in texts])
         slots = torch.arange(config.block_size, device=anchors.device)
@@ -68,15 +74,15 @@ class DFlash(VocabularyEnds):
             own = layer.self_attn.keys_values(normed, rotation).split(counts, dim=2)
             parts = zip(texts, queries, own, strict=True)
             attended = torch.cat(
-                [attend(q, t.context[index], kv, *self._sight(t, slots, window)) for t, q, kv in parts]
+                [attend(q, t.context[index], kv, *self._attention_masks(t, slots, window)) for t, q, kv in parts]
             )
-            if index == len(self.layers) - 1:  # nothing reads an unshifted anchor's last state
+            if index == len(self.layers) - 1:  # unless the block is shifted, the anchor predicts no draft, so skip it
                 states, attended = states[:, -config.drafts :], attended[:, -config.drafts :]
             states = layer.finish(states, attended)
         return self.norm(states)
 
-    def _sight(self, text: Blocks, slots: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
-        """Which of the context each slot sees, and which of its block."""
+    def _attention_masks(self, text: Blocks, slots: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
+        """Two attention masks for the slots: one over the context, and one over their own block (None allows all)."""
         positions = torch.arange(text.first, text.first + text.context.shape[-2], device=slots.device)
         behind = text.anchors[:, None, None] - positions
         if window is None:

@@ -37,7 +37,7 @@ class Eagle3(VocabularyEnds):
         self.layers[0].hidden_norm = config.layer.norm()
 
     def project(self, features: Tensor) -> Tensor:
-        """The target's joined states, as states of this network."""
+        """Projects the target's concatenated auxiliary hidden states to this network's width."""
         features = self.input_norm(features)
         if self.config.fc_norm:
             taps = features.chunk(len(self.fc_norm), dim=-1)
@@ -45,22 +45,25 @@ class Eagle3(VocabularyEnds):
         return self.fc(features)
 
     def read(self, features: Tensor, tokens: Tensor, first: int, shared: SharedEmbeddings) -> Tensor:
-        """Keys and values, [2, groups, tokens, head size]. With one layer they need no attention."""
+        """The context's keys and values, [2, groups, tokens, head size].
+
+        With only one layer, they depend only on the inputs, so no attention is computed.
+        """
         inputs = self._inputs(self.project(features), tokens, shared)
         rotation = self.rotary.at(torch.arange(first, first + len(inputs), device=inputs.device), inputs.dtype)
         return self.layers[0].self_attn.keys_values(inputs, rotation)
 
     def forward(
         self,
-        states: Tensor,  # [nodes, width]: each parent's
+        states: Tensor,  # [nodes, width]: the hidden state of each node's parent
         tokens: Tensor,
         positions: Tensor,
         context: Tensor,
         earlier: Tensor,  # the keys and values of the nodes that ran before
-        sees: Tensor,  # [nodes, earlier nodes + nodes]
+        sees: Tensor,  # the attention mask, [nodes, earlier nodes + nodes]
         shared: SharedEmbeddings,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What the head turns into logits, the states for the children, and `earlier` with these nodes added."""
+        """Returns the head's input, the children's hidden states, and `earlier` with these nodes appended."""
         layer, inputs = self.layers[0], self._inputs(states, tokens, shared)
         rotation = self.rotary.at(positions, inputs.dtype)
         own = torch.cat([earlier, layer.self_attn.keys_values(inputs, rotation).to(earlier.dtype)], dim=2)

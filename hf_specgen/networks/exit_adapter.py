@@ -1,4 +1,4 @@
-"""Maps what a model's early layers leave to what its last layer would, for the model's own final norm and head."""
+"""Maps an early layer's hidden states to an estimate of the last layer's, for the model's own final norm and head."""
 
 from collections.abc import Mapping
 
@@ -17,22 +17,23 @@ class ExitAdapter(nn.Module):
         self.up, self.down = nn.Linear(width, inner), nn.Linear(inner, width, bias=False)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
-        self.register_buffer("size", torch.ones(width))  # of each channel of the last layer's states
+        # The standard deviation of each channel of the last layer's normalised states.
+        self.register_buffer("size", torch.ones(width))
 
     @classmethod
     def from_weights(cls, weights: Mapping[str, Tensor]) -> "ExitAdapter":
         inner, width = weights["up.weight"].shape
-        with torch.device("meta"):  # random initial weights would use up the caller's random numbers
+        with torch.device("meta"):  # random initialisation would advance the caller's random number generator
             adapter = cls(width, inner)
         adapter.load_state_dict({name: weight.float() for name, weight in weights.items()}, assign=True)
         return adapter.requires_grad_(False).eval()
 
     def rounded_weights(self, prefix: str) -> dict[str, Tensor]:
-        """As they are saved: matrices in 16 bits."""
+        """The weights in their saved form, with the matrices in float16."""
         return {name: one.half() if one.ndim > 1 else one for name, one in self.state_dict(prefix=prefix).items()}
 
     def features(self, states: Tensor) -> Tensor:
-        """A few channels and tokens are thousands of times larger than the rest, so both are evened out."""
+        """Normalises each token and each channel, because a few of them are thousands of times larger than the rest."""
         return (unit_size(states) - self.mean) / self.spread
 
     def forward(self, states: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""The decoder layer that DFlash and EAGLE-3 share, under the names that their checkpoints use.
+"""The decoder layer that DFlash and EAGLE-3 share, with the weight names that their checkpoints use.
 
-Transformers' layers will not do: here keys and values also come from the target's states.
+Transformers' layers cannot be used, because here keys and values also come from the target's hidden states.
 """
 
 from dataclasses import dataclass
@@ -31,19 +31,22 @@ Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, [..., 1, head size
 
 
 class Rotary:
-    """Not a module, so that casting a network cannot round its frequencies."""
+    """Rotary position embeddings.
+
+    This is not an `nn.Module`, so that casting a network cannot round the frequencies.
+    """
 
     def __init__(self, config: LayerConfig) -> None:
         from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding  # slow to import
 
-        stock_config = Qwen3Config(
+        upstream_config = Qwen3Config(
             head_dim=config.head_dim,
             rope_parameters=dict(config.rope_parameters),
             max_position_embeddings=config.max_position_embeddings,
         )
         with torch.device("cpu"):
-            stock = Qwen3RotaryEmbedding(stock_config)
-        self.frequencies, self._scale = stock.inv_freq.detach().clone(), stock.attention_scaling
+            upstream = Qwen3RotaryEmbedding(upstream_config)
+        self.frequencies, self._scale = upstream.inv_freq.detach().clone(), upstream.attention_scaling
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         angles = positions[..., None, None] * self.frequencies.to(positions.device)
@@ -104,7 +107,10 @@ def attend(
     sees_context: Tensor | None,  # [blocks, slots or 1, tokens]
     sees_own: Tensor | None,  # [slots, keys]
 ) -> Tensor:
-    """One softmax over both sets of keys. They are never joined, so the context is not copied for each block."""
+    """Attention over the context and each block's own keys, with one softmax.
+
+    The two sets of keys are never concatenated, because that would copy the context for each block.
+    """
     blocks, slots, _, size = queries.shape
     (groups, tokens), own = context.shape[1:3], own.to(context.dtype)
     grouped = (queries.to(context.dtype) * size**-0.5).unflatten(2, (groups, -1)).permute(2, 0, 3, 1, 4).contiguous()

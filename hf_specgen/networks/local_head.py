@@ -12,12 +12,13 @@ from .vocabulary import look_up
 @dataclass(frozen=True)
 class LocalHeadConfig:
     vocabulary_size: int
-    width: int  # the target's
+    width: int  # the target's hidden size
     rank: int
     input_size: int
     state_size: int | None  # of the GRU; None for a Markov head, which reads only the last token
-    inputs: str = "target"  # its embedding, that "projected" to the input size, or an "own" table
-    own_output: bool = False  # or else a map into the target's head
+    # "target": the target's embedding; "projected": that, projected to `input_size`; "own": its own table.
+    inputs: str = "target"
+    own_output: bool = False  # whether it has its own output layer, instead of a projection into the target's head
     silu: bool = False
 
 
@@ -50,22 +51,23 @@ class LocalHead(nn.Module):
         return self.prefix_gru(inputs, None if before is None else before[None])[0]
 
     def features(self, states: Tensor) -> Tensor:
-        """Logits are these times `output_rows`."""
+        """The low-rank features, [..., rank]. The logits are `features @ output_rows.T`."""
         if self.config.state_size is not None:
             states = self.rank_proj(states)
         return nn.functional.silu(states) if self.config.silu else states
 
     def output_rows(self, shared: SharedEmbeddings, tokens: Tensor | None = None) -> Tensor:
-        """[tokens or vocabulary, rank]."""
+        """The output matrix, [tokens or vocabulary, rank]."""
         weight = self.low_rank_lm_head.weight if self.config.own_output else shared.head.weight
         rows = weight if tokens is None else weight[tokens.to(weight.device)]
         if self.config.own_output:
             return rows
         up = self.rank_to_hidden.weight
-        return torch.cat([part.to(up) @ up for part in rows.split(16384)])  # in parts, as a cast is a copy
+        # In chunks, because casting the whole head at once would copy it.
+        return torch.cat([part.to(up) @ up for part in rows.split(16384)])
 
 
 def log_prior(counts: Tensor) -> Tensor:
-    """The unigram prior, with one more sighting of every token."""
+    """The logarithm of the unigram prior, with add-one smoothing."""
     smoothed = counts.double() + 1
     return (smoothed / smoothed.sum()).log().float()

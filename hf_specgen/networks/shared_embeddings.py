@@ -18,7 +18,7 @@ class SharedEmbeddings:
 
 
 def share_embeddings(model: Any) -> SharedEmbeddings:
-    """The weights themselves, without the modules: users' hooks must not fire for drafts."""
+    """Takes the weight tensors instead of the modules, so that users' hooks on the modules do not run for drafts."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     table, weight = _weight(embedding), _weight(head)
     if model.config.is_encoder_decoder or table is None or weight is None or table.shape[1] != weight.shape[1]:
@@ -42,7 +42,7 @@ def _weight(module: Any, name: str = "weight") -> Tensor | None:
 
 
 def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    """A plain layer around these very tensors."""
+    """An `nn.Linear` that uses these tensors without copying them."""
     layer = nn.Linear(1, 1, bias=False, device="meta")
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and not isinstance(tensor, nn.Parameter):

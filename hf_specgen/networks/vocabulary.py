@@ -1,4 +1,4 @@
-"""The two ends of a drafting network: tokens in, and logits out, perhaps for only some of the target's tokens."""
+"""The embedding and the output head of a drafting network. The head may cover only part of the target's vocabulary."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from .shared_embeddings import SharedEmbeddings, linear_of
 
 @dataclass(frozen=True)
 class VocabularyConfig:
-    size: int  # the target's
-    draft_size: int | None = None  # None if the head covers them all
+    size: int  # the target's vocabulary size
+    draft_size: int | None = None  # the number of tokens that the head covers, or None for all
     own_embedding: bool = False
     own_head: bool = False
     scaled_embedding: bool = False  # whether a shared embedding is scaled as the target scales it
@@ -19,7 +19,7 @@ class VocabularyConfig:
 
 
 class VocabularyEnds(nn.Module):
-    """The base of a network. What a checkpoint lacks is shared from the target."""
+    """Base class of the drafting networks. It uses the target's embedding or head if the checkpoint has none."""
 
     d2t: Tensor  # the target's id of draft token i is i + d2t[i]
 
@@ -54,5 +54,8 @@ class VocabularyEnds(nn.Module):
 
 
 def look_up(table: Tensor, tokens: Tensor) -> Tensor:
-    """Prompts can hold placeholders that have no embedding, and any row will do for a draft."""
+    """Embeds tokens, clamping ids that are out of range.
+
+    Prompts can hold placeholder ids without an embedding, and a wrong embedding only makes the drafts worse.
+    """
     return table[tokens.to(table.device).clamp(0, len(table) - 1)]

@@ -1,4 +1,4 @@
-"""Texts with the target's states at every token, as a block drafter learns from them and is judged on them."""
+"""Texts with the target's hidden states at every token, for training and evaluating a block drafter."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,11 @@ from .shards import Shard
 
 
 class BlockTexts:
-    """`features`, `last` and `likely` have one row for each token of the joined texts."""
+    """The texts, concatenated, with one row for each token in every tensor.
+
+    `features` holds the auxiliary hidden states that the drafter reads, `last` the last layer's hidden states, and
+    `top_tokens` the target's most likely next tokens. An anchor is the position of the known token that starts a block.
+    """
 
     def __init__(self, job: Job, name: str, texts: Sequence[Text], taps: Sequence[int], exits: Exits) -> None:
         self._device = job.model.device
@@ -33,8 +37,8 @@ class BlockTexts:
             }
 
         seen = read_texts(job, name, texts, read)
-        self.features, self.last, self.likely = seen["features"], seen["last"], seen["likely"]
-        self.texts = texts[: len(seen["lengths"])]  # time may have run out
+        self.features, self.last, self.top_tokens = seen["features"], seen["last"], seen["likely"]
+        self.texts = texts[: len(seen["lengths"])]  # the time limit may have stopped the reading early
         self.starts = [0, *seen["lengths"].cumsum(dim=0).tolist()]
         self.tokens = torch.tensor([token for text in self.texts for token in text.tokens])
 
@@ -46,12 +50,12 @@ class BlockTexts:
         )
 
     def places(self, index: int, anchors: Tensor, drafts: int) -> tuple[Tensor, Tensor]:
-        """For [anchors, drafts]: the row whose prediction each draft guesses, and whether the text gets that far."""
+        """Two tensors of [anchors, drafts]: the row that predicts each draft, and whether it is inside the text."""
         rows, last = self.starts[index] + anchors[:, None] + torch.arange(drafts), self.starts[index + 1] - 2
         return rows.clamp(max=last), rows <= last
 
     def answers(self) -> Iterator[tuple[int, Tensor]]:
-        """Each text's index, with the anchors that decoding its answer could meet."""
+        """Yields each text's index with batches of the positions in its answer at which a block can start."""
         for index, text in enumerate(self.texts):
             first = max(min(text.prompt_length, len(text.tokens) - 2), 1)
             if first < len(text.tokens) - 1:
@@ -59,5 +63,5 @@ class BlockTexts:
 
 
 def tokens_per_pass(hits: Tensor) -> float:
-    """Of a chain, from [blocks, drafts] that say which drafts equal the text."""
+    """The mean tokens per pass of a drafted chain. `hits` is [blocks, drafts], True where a draft equals the text."""
     return 1 + hits.float().cumprod(dim=1).sum().item() / max(len(hits), 1)

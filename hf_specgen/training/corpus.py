@@ -1,4 +1,4 @@
-"""The tokens to train on: the user's texts, with whatever they lack written by the model and kept for reuse."""
+"""The training texts: the user's data, plus any prompts and answers that the model has to generate (and caches)."""
 
 import hashlib
 import json
@@ -31,18 +31,22 @@ _CACHE_VERSION = 1
 @dataclass(frozen=True)
 class Text:
     tokens: list[int]
-    prompt_length: int  # equal to the length if the model has yet to answer
+    prompt_length: int  # equal to len(tokens) if the text has no answer yet
 
 
 @dataclass(frozen=True)
 class Corpus:
     training: list[Text]
     held_out: list[Text]
-    opening: int  # how many tokens all texts share, such as a system prompt; they teach nothing
+    shared_prefix: int  # the length of the prefix that all texts share, such as a system prompt, which training skips
 
     @classmethod
     def of(cls, texts: list[Text]) -> "Corpus":
-        """Texts with the same prompt stay on one side, or the held-out figures would flatter."""
+        """Splits off the held-out texts.
+
+        Texts with the same prompt stay in the same split, because otherwise the held-out figures would be too
+        optimistic.
+        """
         columns = zip(*(text.tokens[:-1] for text in texts), strict=False)
         shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
         texts = [Text(one.tokens, min(max(one.prompt_length, shared + 1), len(one.tokens) - 1)) for one in texts]
@@ -58,7 +62,7 @@ class Corpus:
 
 
 def weights_digest(model: Any) -> str:
-    """Tells a model from its fine-tunes without reading all of it."""
+    """A hash of a sample of the weights, which distinguishes a model from its fine-tunes without reading all of it."""
     digest = hashlib.sha256(TargetIdentity.shape_of(model).encode())
     for weight in model.parameters():
         sample = weight.detach().flatten()[:: max(1, weight.numel() // 61)]
@@ -67,9 +71,13 @@ def weights_digest(model: Any) -> str:
 
 
 def gather_texts(job: Job, examples: Sequence[Example] | None) -> list[Text]:
-    """They are kept in the checkpoint, since with a time limit a second run would gather more."""
+    """The texts for this run.
+
+    They are saved in the checkpoint, because a resumed run has a new time limit and would otherwise gather different
+    texts.
+    """
     kept = job.checkpoint / "texts.safetensors"
-    if job.agree(kept.exists()):
+    if job.broadcast(kept.exists()):
         return _unpacked(safetensors.torch.load(kept.read_bytes()))
     texts = _written(job, None, job.tokens) if examples is None else _completed(job, examples)
     job.on_main(lambda: write_atomically(kept, safetensors.torch.save(_packed(texts))))
@@ -82,7 +90,7 @@ def _completed(job: Job, examples: Sequence[Example]) -> list[Text]:
     room = job.tokens
     for example in random.Random(job.seed).sample(examples, len(examples)):
         text = _tokenized(job, example)
-        if not text.prompt_length:  # one token teaches nothing
+        if not text.prompt_length:  # a text of one token has no next token to learn
             continue
         if text.prompt_length == len(text.tokens):
             prompts.append(text.tokens)
@@ -110,7 +118,7 @@ def _written(job: Job, prompts: list[list[int]] | None, wanted: int) -> list[Tex
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "model.txt", job.model.name_or_path)
-    except OSError:  # without a cache the text still serves this run
+    except OSError:  # the cache folder is not writable, so keep the text for this run only
         folder = job.checkpoint / "written"
     texts: list[Text] = []
     with job.bar("Writing text", max(wanted, 1), "token") as bar:

@@ -1,4 +1,7 @@
-"""First weights for a DFlash network. From random ones, a short run would spend itself on learning where to look."""
+"""Initial weights for a DFlash network.
+
+From random weights, a short run would spend most of its steps learning which positions to attend to.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +31,7 @@ def initialise(network: DFlash, shared: SharedEmbeddings, features: Tensor, toke
 
 
 def _detectors(kinds: list[Tensor]) -> Tensor:
-    """For each kind of input, a direction along which it measures 1 and the others 0."""
+    """For each kind of input (mask, anchor, context), a direction on which it projects to 1 and the others to 0."""
     inputs = torch.cat(kinds).float()
     wanted = torch.block_diag(*(inputs.new_ones(len(kind), 1) for kind in kinds))
     ridge = 0.02 * len(inputs) * torch.eye(inputs.shape[1], device=inputs.device)
@@ -36,10 +39,11 @@ def _detectors(kinds: list[Tensor]) -> Tensor:
 
 
 def _patterns(network: DFlash) -> tuple[Tensor, Tensor]:
-    """Queries and keys, [kinds, heads, head size], with which masks look at the anchor or at the latest context.
+    """Queries and keys, [kinds, heads, head size], that make mask tokens attend to the anchor or the latest context.
 
-    Equal values in channels that turn a little from token to token favour near keys. The slowest
-    channel hardly turns, so its sign can rule a kind out.
+    When a query and a key are equal in rotary channels that rotate a little from token to token, nearby keys score
+    higher. The channel with the lowest frequency hardly rotates, so its sign can exclude one kind of key at any
+    distance.
     """
     layer, frequencies = network.config.layer, network.rotary.frequencies
     heads, slowest = layer.num_attention_heads, layer.head_dim // 2 - 1

@@ -1,6 +1,7 @@
-"""`train echo`: an exit adapter learns the frozen model's predictions from an early layer's states.
+"""`train echo`: an exit adapter learns the frozen model's predictions from an early layer's hidden states.
 
-The same predictions warm the tables, which costs nothing more and still helps where the inner loop is skipped.
+The same predictions also fill the retrieval tables. That needs no further passes, and helps in rounds that skip the
+inner loop.
 """
 
 from typing import Any
@@ -16,12 +17,12 @@ from ..networks.exit_adapter import ExitAdapter, unit_size
 from ..runner.exits import Exits
 from .corpus import Corpus, Text
 from .job import Job
-from .recipe import REHEARSAL_BUDGET, Figures, Recipe, read_texts, save_rehearsed
+from .recipe import CALIBRATION_BUDGET, Figures, Recipe, calibrate_and_save, read_texts
 from .shards import Shard
-from .warm_tables import sightings_in, warmed_memory
+from .warm_tables import observations_in, warmed_memory
 
 BATCH, EPOCHS = 256, 6
-RANDOM_TOKENS = 1024  # a step's softmax is over these and each position's likeliest
+RANDOM_TOKENS = 1024  # each step's softmax covers this many random tokens plus each position's top tokens
 
 
 class DistilExit(Recipe):
@@ -44,8 +45,8 @@ class DistilExit(Recipe):
     def _read(self, text: Text) -> Shard:
         ids = torch.tensor([text.tokens], device=self.job.model.device)
         states = self._exits.states(ids, [self._exit_layer, self._exits.depth])
-        early, last = (one[0, self.corpus.opening : -1] for one in states)
-        return {"early": early.bfloat16(), "last": last.bfloat16(), **sightings_in(text, self._exits.logits(last))}
+        early, last = (one[0, self.corpus.shared_prefix : -1] for one in states)
+        return {"early": early.bfloat16(), "last": last.bfloat16(), **observations_in(text, self._exits.logits(last))}
 
     @torch.no_grad()
     def _start_from_least_squares(self) -> None:
@@ -85,5 +86,5 @@ class DistilExit(Recipe):
         contents = Contents(
             "echo", warmed_memory(self._seen, self.job.model) | tensors, {"exit_layer": self._exit_layer}
         )
-        drafter = EchoDrafter(self.job.model, Settings(budget=REHEARSAL_BUDGET), contents, **contents.options)
-        save_rehearsed(self, drafter, contents, training, overwrite)
+        drafter = EchoDrafter(self.job.model, Settings(budget=CALIBRATION_BUDGET), contents, **contents.options)
+        calibrate_and_save(self, drafter, contents, training, overwrite)

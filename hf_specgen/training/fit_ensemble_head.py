@@ -1,4 +1,4 @@
-"""`train diversed`: a head learns where the drafter may be trusted. The model and the drafter stay frozen."""
+"""`train diversed`: a head learns the mixture weight for each token. The model and the drafter stay frozen."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from ..checkpoints import Contents, TargetIdentity, save_drafter
 from ..checkpoints.networks import with_network
 from ..core.stats import Totals
 from ..networks.assembly import assemble
-from ..networks.ensemble_head import SIGNS, EnsembleHead, EnsembleHeadConfig
+from ..networks.ensemble_head import RISK_FEATURES, EnsembleHead, EnsembleHeadConfig
 from ..verifiers import EnsembleVerifier
 from .corpus import Corpus, Text
 from .ensemble_losses import bounded_loss, reward_loss, shift_within
@@ -22,17 +22,18 @@ from .recipe import READING_TIME, Figures, Recipe, joined
 from .rollouts import Recorder
 from .shards import Shard, shards
 
-ROWS, SAMPLES = 32, 4  # answers in a batch, and to each problem when there is a reward
+ROWS, SAMPLES = 32, 4  # answers per batch, and answers per problem when there is a reward
 STEPS = 400
-WRITING = 0.8  # the share of the steps during which new answers come in
-GAIN = 0.1  # of the offset and the signs, which act alone; the states' slopes act only as a mean
-# Penalties, which fade as answers come in. The states are wide: a head could learn each reward's luck by heart.
+GENERATION_SHARE = 0.8  # new answers are generated during this fraction of the steps
+GAIN = 0.1  # scales the offset and the risk features, which are summed; the hidden states' terms are averaged instead
+# L2 penalties, divided by the number of answers. The hidden states have so many features that without a penalty the
+# head could memorise the noise in the rewards.
 SLOPE_PRIOR_WITH_REWARD, SLOPE_PRIOR, OFFSET_PRIOR = 2.0, 0.03, 0.03
 
 
 @dataclass(frozen=True)
 class Goal:
-    """The most `reward` plus `acceptance` × overlap; or, without a reward, the most overlap within `divergence`."""
+    """Maximise `reward` + `acceptance` × overlap or, without a reward, maximise the overlap within `divergence`."""
 
     reward: Reward | None
     acceptance: float
@@ -48,24 +49,26 @@ class FitEnsembleHead(Recipe):
     ) -> None:
         super().__init__(job, corpus)
         self._drafter, self._goal, self._answers = drafter, goal, answers
-        self._tokenizer = copy.deepcopy(job.tokenizer)  # padding may change it
+        self._tokenizer = copy.deepcopy(job.tokenizer)  # a copy, because padding may set its pad token
         widths = (drafter.hidden_size, job.model.get_output_embeddings().in_features)
-        self._config, width = EnsembleHeadConfig(*widths, reads_signs=True), sum(widths) + SIGNS
+        self._config, width = EnsembleHeadConfig(*widths, reads_signs=True), sum(widths) + RISK_FEATURES
         self.direction = nn.Parameter(torch.zeros(width, device=job.model.device))
-        self.offset = nn.Parameter(torch.zeros((), device=job.model.device))  # so the weight starts at a half
+        # Zero, so that the mixture weight starts at 0.5.
+        self.offset = nn.Parameter(torch.zeros((), device=job.model.device))
         self._centre, self._scale = torch.zeros_like(self.direction), torch.ones_like(self.direction)
-        self.steps = STEPS * job.accelerator.num_processes  # they share the writing, and each takes every step
+        # `fit` divides the steps among the processes, but here each must take every step.
+        self.steps = STEPS * job.accelerator.num_processes
 
         self._incoming = shards(job, job.checkpoint / "answers", self._write, None, READING_TIME)
         self._written: list[Shard] = []
-        self._take_in(1)
+        self._generate_until(1)
         features = self._seen["features"]
         if len(features) < 2:
             raise ValueError("The answers end before anything is drafted: use prompts that get longer answers.")
         self._centre, self._scale = features.mean(dim=0), (features.std(dim=0) + 1e-3) * width
-        self._scale[-SIGNS:] /= width * GAIN
+        self._scale[-RISK_FEATURES:] /= width * GAIN
 
-    def _take_in(self, tokens: float) -> None:
+    def _generate_until(self, tokens: float) -> None:
         count = len(self._written)
         while self.tokens < tokens and (shard := next(self._incoming, None)) is not None:
             self._written.append(shard)
@@ -90,12 +93,12 @@ class FitEnsembleHead(Recipe):
         return self._seen["features"] @ slopes - self._centre @ slopes + GAIN * self.offset
 
     def forward(self) -> Tensor:
-        self._take_in(self.job.tokens * min(self.progress / WRITING, 1))
-        size, answers = self.direction[:-SIGNS].square().mean(), len(self._seen["lengths"])
+        self._generate_until(self.job.tokens * min(self.progress / GENERATION_SHARE, 1))
+        size, answers = self.direction[:-RISK_FEATURES].square().mean(), len(self._seen["lengths"])
         if self._goal.reward is None:
             self._meet_limit()
             return bounded_loss(self._scores(), self._seen) + SLOPE_PRIOR * size / answers
-        offsets = self.offset.square() + self.direction[-SIGNS:].square().sum()
+        offsets = self.offset.square() + self.direction[-RISK_FEATURES:].square().sum()
         penalty = SLOPE_PRIOR_WITH_REWARD * size + OFFSET_PRIOR * offsets
         return reward_loss(self._scores(), self._seen, self._goal.acceptance) + penalty / answers
 
@@ -114,8 +117,10 @@ class FitEnsembleHead(Recipe):
         return EnsembleVerifier._with_head(self._head(), "the head")._watched_by(watcher)
 
     def evaluate(self, is_trained: bool) -> Figures:
-        """Before training, with lossless verification."""
-        if is_trained and self._goal.reward is None and self.progress:  # not if it was resumed past its last step
+        """The figure before training is measured with lossless verification."""
+        # `progress` stays 0 in a run that resumed after its last step. Such a run has not reloaded all its answers, so
+        # it keeps the saved offset.
+        if is_trained and self._goal.reward is None and self.progress:
             self._meet_limit()
         with self.job.seeded(4):
             attempts, totals = self._attempt(

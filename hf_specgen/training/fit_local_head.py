@@ -21,8 +21,9 @@ from .sampled_softmax import SampledSoftmax
 from .tune_fusion import tune_fusion
 
 RANK, STATE_SIZE = 256, 512
-LENGTHS = (2, 3, 3, 15)  # of a step's windows: mostly short, since few drafts get far
-BATCH, EPOCHS = 1024, 8  # in predictions
+# Each step draws its window length from these; most are short, since long drafts are rarely accepted.
+LENGTHS = (2, 3, 3, 15)
+BATCH, EPOCHS = 1024, 8  # the batch size counts predicted tokens
 DECAY, DROPOUT = 7.0, 0.1
 
 
@@ -45,7 +46,7 @@ class FitLocalHead(Recipe):
         self._counts = torch.tensor(answers).bincount(minlength=size)
         self._softmax = SampledSoftmax(self._counts)
 
-        if dflash is not None:  # now, while all processes are here to share the reading
+        if dflash is not None:  # read now, because all processes share this work and only the main one runs `save`
             self._tuning = BlockTexts(job, "held-out", corpus.held_out, dflash.config.taps, Exits(job.model))
 
         rank = min(RANK, width)
@@ -55,15 +56,16 @@ class FitLocalHead(Recipe):
         with job.seeded(2):
             self.head = LocalHead(config).to(job.model.device)
         torch.nn.init.zeros_(self.head.rank_to_hidden.weight)
-        # Embeddings are small, and learning is quickest on inputs of unit size. It is folded in on saving.
+        # Embeddings are small, and training converges fastest on inputs of unit variance. Saving folds this gain into
+        # the weights.
         self._gain = 1 / self._shared.embedding[self._windows[:4096, 0].to(job.model.device)].float().std().item()
 
     def _cut(self, texts: list[Text]) -> Tensor:
-        """A window from every token that follows the shared opening, filled up with -1."""
+        """One window of tokens for each position after the texts' shared prefix, padded with -1."""
         size = 1 + max(self._lengths)
         rows = [torch.zeros(0, size, dtype=torch.long)]
         for text in texts:
-            if len(tokens := text.tokens[self.corpus.opening + 1 :]) > 1:
+            if len(tokens := text.tokens[self.corpus.shared_prefix + 1 :]) > 1:
                 rows.append(torch.tensor(tokens + [-1] * (size - 2)).unfold(0, size, 1))
         return torch.cat(rows)
 

@@ -41,23 +41,23 @@ class Job:
         return self.checkpoint / "trainer.pt"
 
     def seconds_until(self, share: float) -> float:
-        """Until this share of the time limit has passed."""
+        """The seconds left until this fraction of the time limit has passed."""
         return math.inf if self.minutes is None else self.started + 60 * self.minutes * share - monotonic()
 
-    def agree(self, value: Any) -> Any:
-        """The first process's value. Clocks differ, and all must stop at the same step."""
+    def broadcast(self, value: Any) -> Any:
+        """Returns the main process's value on every process, so that all stop at the same step despite their clocks."""
         return gather_object([value])[0]
 
     def on_main(self, work: Callable[[], Any]) -> Any:
-        """Done by the first process for all. If it refuses, all do."""
-        result, refusal = None, None
+        """Runs `work` on the main process. Every process gets its result, or raises its OSError or ValueError."""
+        result, failure = None, None
         try:
             result = work() if self.accelerator.is_main_process else None
         except (OSError, ValueError) as error:
-            refusal = error
-        result, told = self.agree((result, refusal))
-        if told is not None:
-            raise refusal or told
+            failure = error
+        result, main_failure = self.broadcast((result, failure))
+        if main_failure is not None:
+            raise failure or main_failure
         return result
 
     def bar(self, title: str, total: int, unit: str, initial: int = 0) -> Any:
@@ -66,13 +66,12 @@ class Job:
 
     @contextmanager
     def seeded(self, *path: int) -> Iterator[None]:
-        """Each piece of work has its own seed, so a resumed run does what an unbroken one would."""
+        """Seeds one piece of work from `path`, so that a resumed run gives the same result as an uninterrupted one."""
         device = self.model.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             seed = hash((self.seed, *path)) % 2**63
-            torch.default_generator.manual_seed(
-                seed
-            )  # `torch.manual_seed` would also reach devices that are not forked
+            # `torch.manual_seed` would also seed the other devices, whose state `fork_rng` does not restore.
+            torch.default_generator.manual_seed(seed)
             if device.type != "cpu":
                 torch.get_device_module(device).set_rng_state(
                     torch.Generator(device).manual_seed(seed).get_state(), device
@@ -80,7 +79,7 @@ class Job:
             yield
 
     def open_checkpoint(self, settings: dict[str, Any], overwrite: bool) -> None:
-        """Go on from the checkpoint of a run with the same settings."""
+        """Resumes from the checkpoint of a run with the same settings, or else starts a new checkpoint."""
         note, wanted = self.checkpoint / "settings.json", {"format_version": FORMAT_VERSION, **settings}
         if note.exists():
             found = json.loads(note.read_text())
@@ -96,5 +95,6 @@ class Job:
         write_atomically(note, json.dumps(wanted))
 
     def drop_checkpoint(self) -> None:
-        (self.checkpoint / "settings.json").unlink(missing_ok=True)  # first, so that a part is never resumed
+        # Deleted first, so that a partly deleted checkpoint is never resumed.
+        (self.checkpoint / "settings.json").unlink(missing_ok=True)
         shutil.rmtree(self.checkpoint, ignore_errors=True)

@@ -1,7 +1,8 @@
 """`train echo --layerskip`: early-exit fine-tuning (LayerSkip, arXiv 2404.16710). It changes a copy of the model.
 
-Departures: a step takes only three exits (ECHO's, one drawn at random, and the last), since each costs a
-whole head. ECHO's weighs as much as the last, and the others by their depth.
+Unlike in the paper, a step computes the loss at only three exits (ECHO's, a random one, and the last layer), because
+each exit costs a pass through the output head. ECHO's exit has the same weight as the last layer, and the random exit's
+weight is proportional to its depth.
 """
 
 import copy
@@ -39,13 +40,13 @@ class LayerSkip(Recipe):
             with job.seeded(2):
                 self.tuned = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
         self._exits = Exits(model.eval())
-        self.tokens = sum(len(text.tokens) - 1 - corpus.opening for text in corpus.training)
+        self.tokens = sum(len(text.tokens) - 1 - corpus.shared_prefix for text in corpus.training)
         self.steps = max(self.tokens // TOKENS_PER_STEP, 16)
         self._by_length = sorted(corpus.training, key=lambda text: len(text.tokens))
 
     def forward(self) -> Tensor:
         depth = self._exits.depth
-        first = int(torch.randint(len(self._by_length), ()))  # neighbours need little padding
+        first = int(torch.randint(len(self._by_length), ()))  # texts of similar length need little padding
         texts = self._by_length[first:][: max(1, round(TOKENS_PER_STEP / len(self._by_length[first].tokens)))]
         weights = {(drawn := int(torch.randint(depth, ())) + 1): drawn, self._exit_layer: depth, depth: depth}
         rates = MOST_DROPOUT * (2 ** (torch.arange(depth) / max(depth - 1, 1)) - 1)
@@ -57,7 +58,7 @@ class LayerSkip(Recipe):
     def _predict(self, texts: list[Text], layers: list[int], dropped: set[int]) -> tuple[dict[int, Tensor], Tensor]:
         rows = [torch.tensor(text.tokens, device=self.job.model.device) for text in texts]
         labels = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=-1)
-        labels[:, : self.corpus.opening] = -1
+        labels[:, : self.corpus.shared_prefix] = -1
         states = self._exits.states(pad_sequence([row[:-1] for row in rows], batch_first=True), layers, dropped)
         logits = {layer: self._exits.logits(one[labels >= 0]) for layer, one in zip(layers, states, strict=True)}
         return logits, labels[labels >= 0]

@@ -7,8 +7,11 @@ import torch
 
 
 @contextmanager
-def quick_products() -> Iterator[None]:
-    """Lets the CPU round the inputs of float32 products. That also selects oneDNN, twice as fast on recent AMD."""
+def fast_matmuls() -> Iterator[None]:
+    """Lets the CPU round the inputs of float32 matrix products to bfloat16.
+
+    This also makes PyTorch use oneDNN, which is twice as fast on recent AMD processors.
+    """
     backend = getattr(torch.backends.mkldnn, "matmul", None)  # since torch 2.9
     if backend is None:
         yield

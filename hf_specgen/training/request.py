@@ -1,4 +1,4 @@
-"""What a run is asked for: the methods, their options, and the recipe that each leads to."""
+"""The options of a training run, their validation, and the recipe for each method."""
 
 import importlib.util
 import os
@@ -48,7 +48,7 @@ MakeRecipe = Callable[[Job, Corpus], Recipe]
 
 @dataclass(frozen=True)
 class TrainingRequest:
-    """The settings that decide the result."""
+    """The settings that determine the result. A run can resume only if they are unchanged."""
 
     method: str
     tokens: int
@@ -95,7 +95,10 @@ class TrainingRequest:
         return getattr(self, name) is not None and getattr(self, name) is not False
 
     def recipe_for(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
-        """For the methods that learn from finished texts. Whatever can be refused is, before any text is written."""
+        """The recipe for any method but `diversed`.
+
+        It rejects an unsuitable model now, before any text is generated.
+        """
         if self.method == "retrieval":
             return WarmTables
         if self.method == "echo":
@@ -113,11 +116,12 @@ class TrainingRequest:
     def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
         exit_layer = choose_exit_layer(model, self.exit_layer)
         if self.exit_layer is None and not self.layerskip and not hasattr(model.config, LAYERSKIP_MARK):
-            exit_layer = max(1, layer_count(model) * 3 // 4)  # a frozen model has decided little before that
+            # A frozen model's earlier layers predict its output poorly.
+            exit_layer = max(1, layer_count(model) * 3 // 4)
         if exit_layer >= layer_count(model):
             raise ValueError(f"`exit_layer` must leave some of the model's {layer_count(model)} layers to run late.")
         if not ModelRunner(model).can_split(exit_layer):
-            raise ValueError(f"The layers of this {type(model).__name__} cannot run apart: train retrieval instead.")
+            raise ValueError(f"This {type(model).__name__} cannot be split at an exit layer: train retrieval instead.")
         if not self.layerskip:
             return partial(DistilExit, exit_layer=exit_layer)
         if any(hasattr(module, "base_layer") for module in model.modules()):
@@ -127,7 +131,7 @@ class TrainingRequest:
         except ValueError as error:
             raise ValueError(
                 "The tuned model could not be saved, since its `generation_config` is not valid: "
-                "mend what `model.generation_config.validate(strict=True)` names."
+                "fix the errors that `model.generation_config.validate(strict=True)` reports."
             ) from error
         return partial(LayerSkip, exit_layer=exit_layer, full=self.full, dtype=saved_dtype, base=name)
 
@@ -143,7 +147,7 @@ class TrainingRequest:
 
 
 def public_name(source: str | os.PathLike[str]) -> str:
-    """Without folders, which may name their owner."""
+    """The name without its parent folders, which could reveal a user name in a published model card."""
     path = Path(source).expanduser()
     return path.absolute().name if path.exists() else os.fspath(source)
 

@@ -1,4 +1,4 @@
-"""Answers written under the mixture, with all that a head's gradient needs from each token."""
+"""Records, for each token sampled from the mixture, the values that the ensemble head's loss needs."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,13 @@ from ..verifiers.diversed.mixture import mix
 from ..verifiers.diversed.verifier import Mixing, divergence, total_variation
 from .shards import Shard
 
-# The weights at which each token's divergence is kept. It is convex, so lines between them err upwards.
+# Each token's divergence is stored at these mixture weights, and interpolated linearly in between. The divergence is
+# convex in the weight, so the interpolation can only overestimate it.
 KNOTS = torch.tensor([1e-3, 0.01, 0.03, 0.07, 0.13, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0])
 
 
 class Recorder:
-    """Watches an `EnsembleVerifier`."""
+    """Called by an `EnsembleVerifier` for each token that it chooses from a mixture."""
 
     def __init__(self, width: int) -> None:
         self._rows: list[int] = []
@@ -33,7 +34,7 @@ class Recorder:
         self._numbers.append(torch.cat([torch.stack(single), divergence(target[support], mixtures)]).cpu()[None])
 
     def shard(self, attempts: Sequence[Attempt], samples: int) -> Shard:
-        """Each problem has `samples` rows in a row. An answer's baseline is the mean reward of its fellows."""
+        """Each problem has `samples` consecutive answers. An answer's baseline is the mean reward of the other ones."""
         rewards = torch.tensor([one.reward for one in attempts]).view(-1, samples)
         advantages = (rewards - (rewards.sum(dim=1, keepdim=True) - rewards) / max(samples - 1, 1)).flatten()
         numbers = torch.cat(self._numbers)

@@ -1,6 +1,6 @@
-"""Adam along the principal axes of each matrix's gradients: SOAP (arXiv 2409.11321), on one side only.
+"""Adam in the eigenbasis of each matrix's gradients: SOAP (arXiv 2409.11321), rotating only one side.
 
-Hidden states and embeddings share a few large directions, which take over plain Adam's steps.
+Hidden states and embeddings have a few directions of very large variance, which would dominate plain Adam's updates.
 """
 
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LONGEST_AXIS = 1024  # finding the axes costs the cube of their number
+LONGEST_AXIS = 1024  # the cost of the eigendecomposition is cubic in this size
 SAMPLE_EVERY, TURN_EVERY = 4, 32
 
 
@@ -47,7 +47,7 @@ def _follow_axes(state: dict[str, Any], gradient: Tensor) -> None:
     if step < SAMPLE_EVERY or step % SAMPLE_EVERY == 0:
         state["scatter"] = 0.9 * state.get("scatter", 0) + gradient.T @ gradient
     if step % TURN_EVERY == 0 or (step < TURN_EVERY and step.bit_count() == 1):
-        scatter = state["scatter"].cpu().double()  # in float32 the solver can fail on repeated values
+        scatter = state["scatter"].cpu().double()  # in float32 the solver can fail on repeated eigenvalues
         axes = torch.linalg.eigh(scatter).eigenvectors.to(gradient)
         if "axes" in state:
             turn = state["axes"].T @ axes

@@ -66,18 +66,18 @@ def train(
         output: The folder for the drafter or, with `layerskip`, for the tuned model.
         tokenizer: By default, the one saved with the model.
         data: A file or a `datasets` id. Without one, the model writes its own text.
-        minutes: A time limit. The stages share it, and each does at least one batch.
+        minutes: A time limit. It is divided among the stages, each of which runs at least one batch.
         tokens: How much text to use.
-        exit_layer: For echo, how many layers run early.
-        layerskip: For echo, fine-tune the model itself, with LoRA or, given `full`, all of it.
+        exit_layer: For echo, how many layers run before the early exit.
+        layerskip: For echo, fine-tune the model itself, with LoRA or, if `full` is set, in all its weights.
         layers, block_size, draft_vocabulary: For dflash, its sizes.
         head: For dels, `"gru"` or `"markov"`.
         dflash: For dels, a DFlash drafter to tune alpha and beta with, once the head is trained.
         drafter: For diversed, the `source` of the drafter whose drafts the head will weigh.
         reward: For diversed, `"exact"`, `"rouge"`, or a function of the model's text and the answer in `data`.
-        acceptance: With a reward, how much of it all acceptance is worth.
-        divergence: Without one, the most that the mixture may stray, in nats per token.
-        answer_tokens: For diversed, the longest answer.
+        acceptance: With a reward, the weight of the acceptance rate, which is added to the reward.
+        divergence: Without a reward, the limit on the mixture's KL divergence from the model, in nats per token.
+        answer_tokens: For diversed, the most tokens in an answer.
         overwrite: Replace what `output` holds.
 
     Returns:
@@ -143,7 +143,7 @@ def _run(
         job.on_main(lambda: job.open_checkpoint(settings, overwrite))
         try:
             recipe = make_recipe(job, examples)
-        except ValueError:  # the data must change, so there is nothing to resume
+        except ValueError:  # the data is unusable, so this run cannot be resumed
             job.drop_checkpoint()
             raise
         before = job.on_main(lambda: recipe.evaluate(is_trained=False))
@@ -190,7 +190,7 @@ def _check_output(folder: Path, model: Any, request: TrainingRequest, overwrite:
 
 
 def _placed(model: Any, has_idle_parameters: bool) -> tuple[Any, Accelerator]:
-    """A loaded model stays where it is. One that is loaded here goes to its process's device."""
+    """A model that is already loaded stays on its device. One given by name is loaded onto this process's device."""
     is_name = isinstance(model, str | os.PathLike)
     loaded = load_model(model) if is_name else generating_model(model)
     if loaded is None:
@@ -207,7 +207,7 @@ def _placed(model: Any, has_idle_parameters: bool) -> tuple[Any, Accelerator]:
 
 @contextmanager
 def _accelerate_left_as_found() -> Iterator[None]:
-    """Its state is global, and would refuse the settings of the caller's next `Accelerator`."""
+    """Resets accelerate's global state afterwards, which could conflict with the caller's next `Accelerator`."""
     was_set_up = is_initialized()
     try:
         yield

@@ -1,4 +1,4 @@
-"""A softmax over a few thousand tokens that stands in for one over all, which would cost more than the network."""
+"""A softmax over a sample of the vocabulary, since the full softmax would cost more than the network itself."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,16 @@ ALWAYS_SCORED, RANDOM_TOKENS = 256, 768
 
 class SampledSoftmax:
     def __init__(self, counts: Tensor, most: int | None = None) -> None:
-        """It covers the `most` commonest tokens. Of equals the lower id wins, as tokenizers number those first."""
+        """Covers the `most` commonest tokens.
+
+        Ties go to the lower id, because tokenizers number common tokens first.
+        """
         order = counts.argsort(descending=True, stable=True)[:most]
         self.covered = torch.zeros(len(counts), dtype=torch.bool).index_fill_(0, order, True)
         self._always = order[:ALWAYS_SCORED]
 
     def draw(self, needed: Tensor) -> tuple[Tensor, Tensor]:
-        """Ascending tokens, and what to add to their logits: the logarithm of how many each stands for."""
+        """The sampled tokens, sorted, and an offset for each logit: the log of how many tokens it represents."""
         stands_for = torch.zeros(len(self.covered))
         stands_for[torch.cat([needed.flatten(), self._always])] = 1
         rest = (self.covered & (stands_for == 0)).nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Long work in small files: processes share it out, and a killed run loses only the piece in hand."""
+"""Splits long work into small files, so that processes can share it and a killed run loses only the current piece."""
 
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -17,7 +17,11 @@ Shard = dict[str, Tensor]
 def shards(
     job: Job, folder: Path, make: Callable[[int], Shard], most: int | None, until: float | None
 ) -> Iterator[Shard]:
-    """Yields the same shards on every process. After the share `until` of the time, or with None, no more are made."""
+    """Yields the same shards on every process, calling `make` for those that are not yet on disk.
+
+    No new shards are made once the fraction `until` of the time limit has passed, or if `until` is None. The first
+    shard of each process is always made.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     processes, rank = job.accelerator.num_processes, job.accelerator.process_index
     for first in count(0, processes):
@@ -28,7 +32,7 @@ def shards(
         ]
         if not paths:
             return
-        has_time = job.agree(first == 0 or (until is not None and job.seconds_until(until) > 0))
+        has_time = job.broadcast(first == 0 or (until is not None and job.seconds_until(until) > 0))
         if has_time and rank < len(paths) and _read(paths[rank]) is None:
             write_atomically(paths[rank], safetensors.torch.save(make(first + rank)))
         job.accelerator.wait_for_everyone()

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that all recipes share."""
 
 import io
 import math
@@ -9,7 +9,7 @@ import torch
 
 from ..utils.files import write_atomically
 from .job import Job
-from .precision import quick_products
+from .precision import fast_matmuls
 from .recipe import Recipe
 
 TRAINING_TIME = 0.88
@@ -18,7 +18,11 @@ WARM_UP = 0.04
 
 
 def fit(job: Job, recipe: Recipe) -> None:
-    """Progress follows steps or the clock, whichever is ahead, so the learning rate has fallen when time is up."""
+    """Trains the recipe.
+
+    Progress is measured in steps or in time, whichever is further along, so that the learning rate has fully decayed
+    when the time limit is reached.
+    """
     trained = {name: weight for name, weight in recipe.named_parameters() if weight.requires_grad}
     if not trained:
         return
@@ -26,7 +30,7 @@ def fit(job: Job, recipe: Recipe) -> None:
     steps = -(-recipe.steps // accelerator.num_processes)
     optimizer = recipe.optimizer(trained.values(), betas=(0.9, 0.98), weight_decay=recipe.weight_decay)
     step, progress = 0, 0.0
-    if job.agree(path.exists()):
+    if job.broadcast(path.exists()):
         state = torch.load(path, map_location="cpu", weights_only=True)
         recipe.load_state_dict(state["weights"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
@@ -46,7 +50,7 @@ def fit(job: Job, recipe: Recipe) -> None:
             recipe.progress = middle = progress + 0.5 / steps
             for group in optimizer.param_groups:
                 group["lr"] = recipe.learning_rate * max(min(middle / WARM_UP, (1 - middle) / (1 - WARM_UP)), 0.0)
-            with job.seeded(1, step, accelerator.process_index), torch.enable_grad(), quick_products():
+            with job.seeded(1, step, accelerator.process_index), torch.enable_grad(), fast_matmuls():
                 loss = shared()
                 accelerator.backward(loss)
             if not math.isfinite(accelerator.clip_grad_norm_(trained.values(), 1.0)):
@@ -55,7 +59,7 @@ def fit(job: Job, recipe: Recipe) -> None:
             optimizer.zero_grad()
             spent, left = monotonic() - start, max(job.seconds_until(TRAINING_TIME), 0.0)
             step += 1
-            progress = job.agree(progress + max(1 / steps, (1 - progress) * spent / (spent + left + 1e-9)))
+            progress = job.broadcast(progress + max(1 / steps, (1 - progress) * spent / (spent + left + 1e-9)))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update(min(round(100 * progress), 100) - bar.n)
             if accelerator.is_main_process and (

@@ -21,7 +21,7 @@ TOGETHER = 32
 def tune_fusion(
     model: Any, held: BlockTexts, network: DFlash, head: LocalHead, counts: Tensor
 ) -> tuple[dict[str, float], dict[str, Any]]:
-    """The pair under which a chain follows the text furthest, and figures for the model card."""
+    """The alpha and beta that give the longest accepted chains on held-out text, and figures for the model card."""
     blocks = [
         _shortlists(held, index, part, network, head, counts, model)
         for index, anchors in held.answers()
@@ -48,13 +48,13 @@ def tune_fusion(
 def _shortlists(
     held: BlockTexts, index: int, anchors: Tensor, network: DFlash, head: LocalHead, counts: Tensor, model: Any
 ) -> list[Tensor]:
-    """For [blocks, drafts, tokens that could win]: the three terms of the fusion, and whether the text has it."""
+    """The three terms of the fusion, and whether a candidate is the text's token, each [blocks, drafts, candidates]."""
     shared, tokens = share_embeddings(model), network.draft_tokens()
     output = network.head(shared)
     long = output(network([held.blocks(network, index, anchors)], shared).to(output.weight)).float()
     rows, within_text = held.places(index, anchors, network.config.drafts)
     text = held.tokens[rows + 1].where(within_text, -1).to(long.device)
-    # Only a draft that follows right ones counts, so the head may read the text itself.
+    # A draft matters only if all earlier drafts were right, so the head can read the true text as its input.
     short, prior = torch.zeros_like(long), torch.zeros_like(long)
     if text.shape[1] > 1:
         short[:, 1:] = head.features(head(head.embed(text[:, :-1], shared))) @ head.output_rows(shared, tokens).T

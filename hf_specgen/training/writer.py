@@ -16,8 +16,9 @@ _MARK = "hfspecgenmark"
 
 class Writer:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model, copy.deepcopy(tokenizer)  # padding may change it
-        self._kernels = load_drafter(model, budget=1)  # and rows that have ended leave the batch
+        self._model, self._tokenizer = model, copy.deepcopy(tokenizer)  # a copy, because padding may set its pad token
+        # No drafts, but it runs on our kernels and drops finished rows from the batch.
+        self._kernels = load_drafter(model, budget=1)
         self._ends = token_set(tokenizer.eos_token_id) | token_set(model.generation_config.eos_token_id)
 
     def prompts(self, count: int) -> list[list[int]]:

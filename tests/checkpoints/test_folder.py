@@ -79,7 +79,7 @@ def truncate(file, size):
     [
         (lambda folder: truncate(folder / "drafter.safetensors", -1), "truncated"),
         (lambda folder: (folder / "drafter.safetensors").unlink(), "missing"),
-        (lambda folder: truncate(folder / "config.json", 9), "not whole"),
+        (lambda folder: truncate(folder / "config.json", 9), "missing or incomplete"),
         (lambda folder: rewrite(folder, format_version=2), "upgrade hf_specgen"),
         (lambda folder: rewrite(folder, options=None), "no valid options"),
     ],
@@ -91,7 +91,7 @@ def test_a_damaged_or_newer_drafter(llama, saved, damage, words):
     assert_one_sentence(error)
 
 
-def test_only_the_same_model_its_casts_and_its_fine_tunes_are_served(llama, saved):
+def test_only_the_same_model_its_casts_and_its_fine_tunes_are_accepted(llama, saved):
     with pytest.raises(ValueError, match=r"made for .*layers 4.* this is .*layers 2"):
         load_drafter(tiny_model(num_hidden_layers=2), saved)
     with pytest.raises(ValueError, match="other weights"):

@@ -26,7 +26,7 @@ def few_steps(monkeypatch):
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
-    """A draft model that loves digits, prompts, and a reward that counts digits."""
+    """A draft model that favours digits, prompts, and a reward that counts digits."""
     folder, draft = tmp_path_factory.mktemp("task"), tiny_model(seed=3)
     draft.model.embed_tokens.weight.data[:, 0] = 30
     draft.lm_head.weight.data[18:28, 0] = 1
@@ -54,7 +54,7 @@ def test_acceptance_lowers_the_weight_and_rewarding_the_targets_choices_raises_i
     assert slope(1.0, 0.0) == pytest.approx(-(0.8 - 0.2) / 0.5 / 4)
 
 
-def test_divergence_is_spent_where_it_buys_most():
+def test_divergence_goes_to_the_tokens_that_gain_most_acceptance():
     seen = {"distance": torch.ones(2), "divergences": torch.outer(torch.tensor([1.0, 5.0]), (1 - KNOTS) ** 2)}
     seen["lengths"] = torch.tensor([4])
     scores = torch.full((2,), shift_within(0.1, torch.zeros(2), seen), requires_grad=True)
@@ -63,7 +63,7 @@ def test_divergence_is_spent_where_it_buys_most():
     assert scores.grad[0] > 0 > scores.grad[1]
 
 
-def test_the_head_leans_to_whichever_model_earns_the_reward(model_folder, task, tmp_path, monkeypatch):
+def test_the_head_favours_whichever_model_earns_the_reward(model_folder, task, tmp_path, monkeypatch):
     monkeypatch.setattr(fit_ensemble_head, "STEPS", 400)  # as in a real run: fewer cannot move the weight far
     digits = runpy.run_path(str(task / "reward.py"))["digits"]
     options = {"acceptance": 0, "tokens": 4000}  # with few answers, the penalties hold the weight near a half
@@ -123,11 +123,11 @@ def test_the_commands_train_a_head_and_chart_it(model_folder, task, tmp_path, ca
     places = ["--prompts", prompts, "--draft-model", draft, "--ensemble-head", head, "--chart", str(tmp_path / "a.svg")]
     assert main(["bench", *shared, *places, *bench.split()]) == 0
     report = json.loads((tmp_path / "a.json").read_text())
-    lossless, none, learned, rival = report["verifiers"].values()
+    lossless, none, learned, matched = report["verifiers"].values()
     assert (lossless["lossless"], none["lossless"], none["acceptance"]) == (True, False, pytest.approx(1))
     assert lossless["reward_interval"][1] < none["reward_interval"][0] <= none["reward"]
     assert (lossless["problems"], none["tokens_per_pass"]) == (24, 8 / 3)
-    assert rival["acceptance"] == pytest.approx(learned["acceptance"], abs=0.05)
+    assert matched["acceptance"] == pytest.approx(learned["acceptance"], abs=0.05)
     assert "(lossy)" in capsys.readouterr().out
     assert "<svg" in (tmp_path / "a.svg").read_text()
     saved = json.loads((Path(__file__).parents[1] / "bench" / "quality_v1.json").read_text())

@@ -17,7 +17,7 @@ from .test_runs import count_calls, weights
 
 @pytest.fixture(scope="module")
 def model_folder(model_folder, tmp_path_factory):
-    """Surer of itself, so that the sampled text that it learns from is like the greedy text that it is tried on."""
+    """A more confident model, so that the sampled training text resembles the greedy text of the tests."""
     folder = shutil.copytree(model_folder, tmp_path_factory.mktemp("sure") / "chat")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.lm_head.weight.data = 3 * model.lm_head.weight.data
@@ -58,7 +58,7 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     drafter = load_drafter(model, dflash, budget=16)
     rounds = model.generate(**random_prompts([12] * 12, seed=3), **options, assistant_model=drafter).speculation.rounds
     lengths = [len(path) for one in rounds for path in one.paths.values()]
-    assert lengths.count(4) >= 10  # whole blocks, of which a last slot that guessed blindly would give about 3
+    assert lengths.count(4) >= 10  # fully accepted blocks; a last slot that guessed at random would give about 3
 
 
 @pytest.mark.parametrize("head", ["gru", "markov"])

@@ -29,7 +29,7 @@ def test_warmed_tables_beat_empty_ones(model_folder, tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["README.md", "config.json", "drafter.safetensors"]
 
 
-def test_entries_are_averages_that_lean_on_shorter_contexts_and_similar_tokens():
+def test_entries_are_averages_smoothed_with_shorter_contexts_and_similar_tokens():
     seen = {
         "contexts": torch.tensor([[-1, -1, 1, 5], [-1, -1, 2, 5], [-1, -1, 3, 6]]),
         "tokens": torch.tensor([[7], [8], [9]]),
@@ -47,10 +47,10 @@ def test_entries_are_averages_that_lean_on_shorter_contexts_and_similar_tokens()
 
 def test_the_adapter_helps_and_the_model_is_left_as_found(model_folder, tmp_path):
     model = load(model_folder).train()
-    weights, dice = {name: one.clone() for name, one in model.state_dict().items()}, torch.get_rng_state()
+    weights, rng_state = {name: one.clone() for name, one in model.state_dict().items()}, torch.get_rng_state()
     agreement = train("echo", model, tmp_path, tokens=3000, exit_layer=1)["early agreement"]
     assert agreement["after"] > agreement["before"] + 0.3
-    assert torch.equal(torch.get_rng_state(), dice)
+    assert torch.equal(torch.get_rng_state(), rng_state)
     assert model.training
     assert all(one.requires_grad and one.grad is None for one in model.parameters())
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)

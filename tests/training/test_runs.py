@@ -156,6 +156,6 @@ def test_a_run_in_inference_mode_without_a_cache_leaves_no_global_state(model_fo
     assert not is_initialized()
 
 
-def test_texts_that_share_a_long_opening_are_told_apart():
+def test_texts_that_share_a_long_prefix_are_told_apart():
     corpus = Corpus.of([Text([7] * 80 + [index, 1, 2], 64) for index in range(10)])
-    assert (len(corpus.training), len(corpus.held_out), corpus.opening) == (9, 1, 79)
+    assert (len(corpus.training), len(corpus.held_out), corpus.shared_prefix) == (9, 1, 79)

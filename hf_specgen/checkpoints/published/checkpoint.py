@@ -43,7 +43,7 @@ class Checkpoint:
         return path
 
     def setting(self, settings: Mapping[str, Any], key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        """A value of this kind. Whole numbers are at least 0, and lists hold whole numbers."""
+        """`settings[key]`, checked to be of type `kind`. An int must be at least 0, and a list must hold only ints."""
         value: Any = settings.get(key)
         if value is None and default is not _REQUIRED:
             return default

@@ -1,4 +1,4 @@
-"""What the dialects of DFlash and EAGLE-3 have in common."""
+"""Code shared by the readers of the DFlash and EAGLE-3 checkpoint formats."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,12 +39,12 @@ def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms
     try:
         Rotary(config)
     except (KeyError, TypeError, StrictDataclassError) as error:
-        raise checkpoint.invalid(f"its rotary settings {config.rope_parameters} are not whole") from error
+        raise checkpoint.invalid(f"its rotary settings {config.rope_parameters} are incomplete") from error
     return config
 
 
 def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """In the form of Transformers 5, from that or the older one."""
+    """The RoPE settings in the format of Transformers 5, converted from the older format if necessary."""
     rope = checkpoint.setting(settings, "rope_parameters", dict, None)
     rope = dict(rope or checkpoint.setting(settings, "rope_scaling", dict, {}))
     rope = rope.get("sliding_attention") or rope.get("full_attention") or rope
@@ -58,11 +58,12 @@ def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]
 
 
 def vocabulary_and_weights(
-    checkpoint: Checkpoint, size: int, draft_size: int | None, borrows_modules: bool
+    checkpoint: Checkpoint, size: int, draft_size: int | None, calls_target_modules: bool
 ) -> tuple[VocabularyConfig, dict[str, Tensor]]:
-    """The weights come without those that repeat the target's, or each other.
+    """The vocabulary's configuration, and the weights without those that are redundant.
 
-    With `borrows_modules`, the dialect calls the target's embedding and head instead of taking their matrices.
+    `calls_target_modules` is for formats whose own implementation calls the target's embedding and head modules, so
+    that the embedding's scale and the head's bias apply. The other formats use only the weight matrices.
     """
     weights = {
         name: one
@@ -80,7 +81,7 @@ def vocabulary_and_weights(
         if members is not None and (members.shape != (size,) or not members.nonzero()[:, 0].equal(tokens.sort()[0])):
             raise ValueError(f"The tensors d2t and t2d of {checkpoint.name!r} disagree: download it again.")
     owns = ("embed_tokens.weight" in weights, "lm_head.weight" in weights)
-    return VocabularyConfig(size, draft_size, *owns, borrows_modules, borrows_modules), weights
+    return VocabularyConfig(size, draft_size, *owns, calls_target_modules, calls_target_modules), weights
 
 
 def check_depth(checkpoint: Checkpoint, depth: int) -> None:

@@ -19,7 +19,7 @@ _MARKOV_NAMES = {"embed_down_proj.weight": "down_proj", "rank_to_hidden.weight":
 
 
 def read_head(path: Path, vocabulary_size: int, width: int) -> LocalHead:
-    """The sizes are the target's."""
+    """Reads a published local head. `vocabulary_size` and `width` are those of the target model."""
     content, file = load_file(path), Checkpoint(str(path), lambda _: None)
     content = content if isinstance(content, dict) else {}
     settings = file.setting(content, "model_config", dict, {})
@@ -64,7 +64,8 @@ def _gru_config(
         inputs, input_size = "own", file.setting(settings, "embed_dim", int)
     elif "embed_down_proj.weight" in state:
         inputs, input_size = "projected", len(state["embed_down_proj.weight"])
-    state.pop("rank_to_hidden.weight" if mode == "low_rank" else "low_rank_lm_head.weight", None)  # built, but unused
+    # The file may hold both output layers, but each mode uses only one.
+    state.pop("rank_to_hidden.weight" if mode == "low_rank" else "low_rank_lm_head.weight", None)
     rank, state_size = (file.setting(settings, key, int) for key in ("low_rank_dim", "gru_hidden_dim"))
     return LocalHeadConfig(
         vocabulary_size, width, rank, input_size, state_size, inputs, mode == "low_rank", activation == "silu"

@@ -1,6 +1,7 @@
-"""DFlash in the dialects of z-lab, speculators, DeepSpec and Transformers.
+"""Reads DFlash checkpoints in the formats of z-lab, speculators, DeepSpec and Transformers.
 
-A wrong tap or shift would only lower acceptance, so whatever is not understood is refused.
+Reading the wrong hidden layer or shifting the block by one would lower acceptance without any error, so every setting
+that is not understood is refused.
 """
 
 from collections.abc import Mapping
@@ -41,17 +42,18 @@ def read_dflash(checkpoint: Checkpoint, model: Any) -> DFlash | None:
     draft_size = checkpoint.setting(config, "draft_vocab_size", int, 32000 if read is _speculators else None)
     vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, read is not _speculators)
     found = DFlashConfig(layer, vocabulary, windows=_windows(checkpoint, layers), **own)
-    if read is _z_lab:  # it hands the window to FlashAttention, which counts the query's own place
+    if read is _z_lab:  # z-lab passes the window to FlashAttention, where it includes the query's own position
         found = replace(found, windows=[window and window - 1 for window in found.windows])
     if found.drafts < 1:
         raise checkpoint.unsupported(f"a `block_size` of {found.block_size}")
     return assemble(DFlash, found, weights, checkpoint.name, lambda name: names.get(name, name))
 
 
-Dialect = tuple[Mapping[str, Any], dict[str, Any]]  # where the layers' sizes are, and fields of `DFlashConfig`
+# The config section with the layer sizes, and fields of `DFlashConfig`.
+FormatFields = tuple[Mapping[str, Any], dict[str, Any]]
 
 
-def _z_lab(checkpoint: Checkpoint, model: Any) -> Dialect:
+def _z_lab(checkpoint: Checkpoint, model: Any) -> FormatFields:
     config = checkpoint.config
     own = checkpoint.setting(config, "dflash_config", dict, {})
     if unknown := sorted(key for key in own.keys() - _Z_LAB_KEYS if own[key]):
@@ -66,15 +68,15 @@ def _z_lab(checkpoint: Checkpoint, model: Any) -> Dialect:
     return config, {**fields, "causal_windows": causal is not False}
 
 
-def _deepspec(checkpoint: Checkpoint, model: Any) -> Dialect:
+def _deepspec(checkpoint: Checkpoint, model: Any) -> FormatFields:
     for key in ("markov_rank", "enable_confidence_head"):
         if checkpoint.config.get(key):
             raise checkpoint.unsupported(f"DSpark's `{key}`")
     return checkpoint.config, {**_after_layers(checkpoint, checkpoint.config), "shifted": True}
 
 
-def _transformers(checkpoint: Checkpoint, model: Any) -> Dialect:
-    from transformers import MuseGlimmerAssistantConfig  # it knows the defaults
+def _transformers(checkpoint: Checkpoint, model: Any) -> FormatFields:
+    from transformers import MuseGlimmerAssistantConfig  # it fills in the defaults
 
     try:
         config = MuseGlimmerAssistantConfig.from_dict(dict(checkpoint.config)).to_dict()
@@ -83,7 +85,7 @@ def _transformers(checkpoint: Checkpoint, model: Any) -> Dialect:
     return config, _after_layers(checkpoint, config)
 
 
-def _speculators(checkpoint: Checkpoint, model: Any) -> Dialect:
+def _speculators(checkpoint: Checkpoint, model: Any) -> FormatFields:
     config = checkpoint.config
     return checkpoint.setting(config, "transformer_layer_config", dict), {
         "taps": checkpoint.setting(config, "aux_hidden_state_layer_ids", list),
@@ -96,7 +98,7 @@ def _speculators(checkpoint: Checkpoint, model: Any) -> Dialect:
 
 
 def _after_layers(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For dialects whose ids name the layer that a state leaves."""
+    """For formats in which layer id i means the output of layer i, which is `hidden_states[i + 1]`."""
     return {
         "taps": [index + 1 for index in checkpoint.setting(settings, "target_layer_ids", list)],
         "block_size": checkpoint.setting(settings, "block_size", int),

@@ -15,7 +15,7 @@ def read_ensemble_head(checkpoint: Checkpoint) -> EnsembleHead | None:
     if (path := checkpoint.find(CONFIG)) is not None:
         settings = parsed_config(path.read_bytes())
         widths = [checkpoint.setting(settings, f"{side}_hidden_size", int) for side in ("draft", "target")]
-    else:  # as for the authors' own sample
+    else:  # the authors' own sample has no config, so only the sum of the two widths is known
         rows = tensors.get("summary.weight")
         widths = [0, rows.shape[-1] if rows is not None and rows.ndim else 1]
     return assemble(EnsembleHead, EnsembleHeadConfig(*widths), tensors, checkpoint.name)

@@ -1,4 +1,4 @@
-"""EAGLE-3 in the dialects of its authors (and SpecForge) and of speculators."""
+"""Reads EAGLE-3 checkpoints in the format of speculators, or the "flat" format of its authors and SpecForge."""
 
 from typing import Any
 
@@ -31,8 +31,9 @@ def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
         raise checkpoint.unsupported("a sliding window in EAGLE-3")
     layer = layer_config(checkpoint, layers, head_norms)
     size = checkpoint.setting(layers, "vocab_size", int)
-    vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, borrows_modules=False)
-    if not vocabulary.own_head and (is_flat or vocabulary.draft_size):  # it was trained, not shared
+    vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, calls_target_modules=False)
+    # These checkpoints train their own head, so the target's cannot replace it.
+    if not vocabulary.own_head and (is_flat or vocabulary.draft_size):
         raise ValueError(f"{checkpoint.name!r} lacks the tensor lm_head.weight: download it again.")
     found = Eagle3Config(
         layer,
@@ -45,7 +46,7 @@ def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
 
 
 def _is_flat(checkpoint: Checkpoint) -> bool:
-    """Its configuration may be just that of a Llama with one layer."""
+    """Whether this is EAGLE-3 in the flat format, whose config can look like that of a one-layer Llama."""
     config = checkpoint.config
     if "speculators_model_type" in config:
         return False

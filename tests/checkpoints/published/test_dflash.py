@@ -1,4 +1,4 @@
-"""A wrong tap or shift leaves the text right, so what is drafted is compared with independent implementations."""
+"""A wrong hidden layer or shift still gives the right text, so drafts are compared with other implementations."""
 
 import json
 
@@ -42,7 +42,7 @@ SPECULATORS = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
-def stock_network(rope=None, layer_types=("full_attention",) * 2, **changes):
+def upstream_network(rope=None, layer_types=("full_attention",) * 2, **changes):
     config = transformers.MuseGlimmerAssistantConfig(
         **{**SIZES, **OWN, **changes},
         num_hidden_layers=2,
@@ -83,13 +83,13 @@ def _cache(network, context):
 @pytest.mark.parametrize("window", [None, 3, 9])
 def test_transformers_dialect(target, tmp_path, window):
     sliding = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": window}
-    network = stock_network(**(sliding if window else {}))
+    network = upstream_network(**(sliding if window else {}))
     network.save_pretrained(tmp_path)
     assert_drafts_as(network, target, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("changes", "stock"),
+    ("changes", "upstream"),
     [
         ({}, {}),
         ({"block_size": None, "dflash_config": {**OWN, "block_size": BLOCK}}, {}),
@@ -101,21 +101,21 @@ def test_transformers_dialect(target, tmp_path, window):
         ),
     ],
 )
-def test_z_lab_dialect(target, write, changes, stock):
-    network = stock_network(**stock)
+def test_z_lab_dialect(target, write, changes, upstream):
+    network = upstream_network(**upstream)
     assert_drafts_as(network, target, write({**Z_LAB, **changes}, usual_names(network)))
 
 
 @pytest.mark.parametrize("after_layers", [AFTER_LAYERS, [-1, 2]])
 def test_deepspec_dialect_is_shifted(target, write, after_layers):
-    network = stock_network(target_layer_ids=after_layers)
+    network = upstream_network(target_layer_ids=after_layers)
     copies = {"embed_tokens.weight": target.get_input_embeddings().weight, "lm_head.weight": target.lm_head.weight}
     folder = write({**DEEPSPEC, "target_layer_ids": after_layers}, usual_names(network) | copies)
     assert_drafts_as(network, target, folder, shifted=True)
 
 
 def test_speculators_dialect_counts_layers_from_the_embedding(target, write):
-    network = stock_network()
+    network = upstream_network()
     assert_drafts_as(network, target, write(SPECULATORS, usual_names(network)))
 
 
@@ -145,7 +145,7 @@ def test_what_speculators_itself_saves_and_computes(speculators, target, tmp_pat
 
 def test_z_labs_sliding_layers_are_causal(target, write):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 100}
-    weights, found = usual_names(stock_network()), []
+    weights, found = usual_names(upstream_network()), []
     for config in ({**Z_LAB, **layers}, {**SPECULATORS, "transformer_layer_config": QWEN | layers}, Z_LAB):
         found.append(offers(target, load_drafter(target, write(config, weights), budget=8))[0][1][()])
     assert found[0] == pytest.approx(found[1], abs=1e-5)
@@ -174,7 +174,7 @@ def test_the_published_qwen3_configurations_have_the_published_sizes(monkeypatch
 
 @pytest.mark.parametrize("layout", ["shards", "pickle"])
 def test_other_weight_files(target, write, layout):
-    network = stock_network()
+    network = upstream_network()
     weights = usual_names(network)
     folder = write(Z_LAB, weights)
     (folder / "model.safetensors").unlink()
@@ -222,7 +222,7 @@ def test_other_weight_files(target, write, layout):
     ],
 )
 def test_what_does_not_fit_is_named(target, write, config, tensors, words):
-    weights = {name: one for name, one in (usual_names(stock_network()) | tensors).items() if one is not None}
+    weights = {name: one for name, one in (usual_names(upstream_network()) | tensors).items() if one is not None}
     with pytest.raises(ValueError, match=words) as caught:
         load_drafter(target, write(config, weights), budget=4)
     assert_one_sentence(caught)
@@ -233,7 +233,7 @@ def test_no_code_is_run(target, write):
         def __reduce__(self):
             return open, (str(folder / "sprung"), "w")
 
-    folder = write({**Z_LAB, "auto_map": {"AutoModel": "dflash.DFlashDraftModel"}}, usual_names(stock_network()))
+    folder = write({**Z_LAB, "auto_map": {"AutoModel": "dflash.DFlashDraftModel"}}, usual_names(upstream_network()))
     (folder / "dflash.py").write_text(f"open({str(folder / 'sprung')!r}, 'w')")
     load_drafter(target, folder, budget=4)
     (folder / "model.safetensors").unlink()

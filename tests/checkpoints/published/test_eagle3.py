@@ -77,7 +77,7 @@ def flat_weights(network):
         ),
     ],
 )
-def test_the_authors_dialect_borrows_the_embedding(speculators, target, write, config, taps):
+def test_the_authors_dialect_shares_the_targets_embedding(speculators, target, write, config, taps):
     network = their_network(speculators, target, size=config.get("draft_vocab_size", VOCABULARY))
     network.embed_tokens.weight.copy_(target.get_input_embeddings().weight)
     assert_drafts_as(network, target, write({**LLAMA, **config}, flat_weights(network)), taps)

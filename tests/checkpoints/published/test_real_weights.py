@@ -1,4 +1,6 @@
-"""The real checkpoints. Off by default: `HF_SPECGEN_PUBLISHED=1 pytest -n0 tests/test_published.py`.
+"""The real checkpoints. These tests are off by default.
+
+Run them with `HF_SPECGEN_PUBLISHED=1 pytest -n0 tests/checkpoints/published/test_real_weights.py`.
 
 It downloads about 30 GB, and has never been run. The floors are far below the papers' figures, and far
 above what a wrong tap or shift would give.
