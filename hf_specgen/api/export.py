@@ -42,7 +42,7 @@ def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: b
 
 
 def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
-    """Every key is written: where one is absent, speculators and vLLM assume different values."""
+    """The exported config. It sets every key, because speculators and vLLM have different defaults for some."""
     windows = set(own.windows) - {None}
     if windows and (len(windows) > 1 or not own.windows_from_anchor or (own.causal_windows and None in own.windows)):
         raise _inexpressible("this kind of sliding window")
@@ -88,7 +88,8 @@ def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
 
 
 def _packed(weights: dict[str, Tensor]) -> bytes:
-    copies = {name: one.detach().to("cpu", copy=True).contiguous() for name, one in weights.items()}  # some are tied
+    # Copied, because safetensors refuses tied weights.
+    copies = {name: one.detach().to("cpu", copy=True).contiguous() for name, one in weights.items()}
     return safetensors.torch.save(copies, metadata={"format": "pt"})
 
 

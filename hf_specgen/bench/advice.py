@@ -1,4 +1,4 @@
-"""Which of the measured settings to use, as a line of Python."""
+"""Picks the fastest of the measured settings, and writes it as a line of Python."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -6,13 +6,13 @@ from typing import Any
 
 from ..drafters.base import Settings
 
-NOISE = 1.05  # a lead below this may not repeat
+NOISE = 1.05  # a speed ratio below this may be measurement noise
 
 
 def drafter_code(options: Mapping[str, Any]) -> str:
-    """The call of `load_drafter` with these arguments, less those that have their defaults."""
+    """The source code of a `load_drafter` call with these arguments, omitting those that have their default values."""
     defaults, source = asdict(Settings()), options.get("source")
-    left_out = ("source", "remember")  # forgetting is a way to measure, not a faster setting
+    left_out = ("source", "remember")  # `--forget` only changes how the benchmark measures, so it is not recommended
     words = ["model", *([] if source in (None, "retrieval") else [repr(source)])]
     words += [
         f"{name}={value!r}"
@@ -35,9 +35,10 @@ def assistant_code(draft_model: Any, needs_tokenizers: bool) -> dict[str, str]:
 def best_setting(
     overall: Mapping[str, Mapping[str, Any]], codes: Mapping[str, Mapping[str, str]], plain: str
 ) -> dict[str, Any]:
-    """The method that would soonest finish an answer as long as plain decoding's, of those that have a code.
+    """Of the methods in `codes`, the one that would be fastest for an answer as long as plain decoding's.
 
-    Whole-call rates would favour whichever method happened to write the longest answers.
+    Comparing tokens per second over whole calls would favour whichever method happened to write the longest answers,
+    because the prefill then counts for less.
     """
     reference = overall[plain]
     later_tokens = (reference["tokens"] - reference["outputs"]) / reference["calls"]

@@ -1,4 +1,4 @@
-"""Pictures of reports. Matplotlib is optional, so it is imported only to draw."""
+"""Charts of benchmark reports. Matplotlib is optional, so it is imported only when drawing."""
 
 import io
 import textwrap

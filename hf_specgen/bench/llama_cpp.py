@@ -1,4 +1,4 @@
-"""llama.cpp as a peer. It gets the same tokens and threads, and is timed by the same two clocks."""
+"""Runs llama.cpp for comparison, with the same prompt tokens, thread count and timing as the other methods."""
 
 from pathlib import Path
 from time import perf_counter
@@ -13,7 +13,7 @@ BUILD = 'CMAKE_ARGS="-DGGML_NATIVE=ON" pip install --no-binary llama-cpp-python 
 
 
 def check_files(paths: list[Path]) -> None:
-    """Before any model is loaded."""
+    """Checks the GGUF files and the library, so that a mistake is reported before any model is loaded."""
     for path in paths:
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {str(path)!r}: give the model as a GGUF file.")
@@ -50,7 +50,7 @@ class LlamaCpp:
     def measure(self, arguments: dict[str, Any], seed: int) -> Measurement:
         (prompt,) = arguments["input_ids"].tolist()
         answer: list[int] = []
-        self._llama.reset()  # or it would reuse the last prompt's cache, which no other method may
+        self._llama.reset()  # otherwise it would reuse the last prompt's KV cache, which no other method does
         self._llama.set_seed(seed % 2**32)
         sampling = {"temp": arguments.get("temperature", 0.0), "top_p": 1.0, "min_p": 0.0, "top_k": 50}
         start = first_token = perf_counter()

@@ -14,13 +14,13 @@ def memory_in_use(device: torch.device) -> int:
     gc.collect()
     if device.type != "cpu":
         return torch.accelerator.memory_allocated(device)
-    with suppress(OSError, AttributeError):  # glibc keeps freed memory, which the next method would inherit
+    with suppress(OSError, AttributeError):  # glibc keeps freed memory, which would be counted against the next method
         ctypes.CDLL("libc.so.6").malloc_trim(0)
     return psutil.Process().memory_info().rss
 
 
 def reset_peak(device: torch.device) -> bool:
-    """Whether this system can measure a peak from now on."""
+    """Resets the peak memory counter, and returns whether this system supports that."""
     memory_in_use(device)
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats(device)

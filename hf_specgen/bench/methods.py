@@ -13,8 +13,8 @@ from ..hf.placement import input_device
 from ..runner.probe import sample_tokens
 from ..verifiers.match import MatchVerifier
 from ..verifiers.rejection import RejectionVerifier
+from .acceptance_bound import AcceptanceRecorder
 from .advice import assistant_code, drafter_code
-from .audit import Audit
 from .llama_cpp import LlamaCpp
 from .memory import memory_in_use
 
@@ -30,9 +30,9 @@ class Method:
     name: str
     arguments: dict[str, Any]
     foreign_bytes: int = 0  # memory that the process holds only for other methods
-    audit: Audit | None = None
-    peer: LlamaCpp | None = None  # it runs in place of the model
-    code: dict[str, str] | None = None  # its `arguments` as Python source, if it is one to recommend
+    audit: AcceptanceRecorder | None = None
+    peer: LlamaCpp | None = None  # if set, it generates instead of the model
+    code: dict[str, str] | None = None  # `arguments` as Python source, if this method may be recommended
 
 
 def prepare_methods(
@@ -57,7 +57,7 @@ def prepare_methods(
     bare = memory_in_use(input_device(model))
 
     sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, **more_drafters}
-    loaded: dict[str, dict[str, Any]] = {}  # in place of what a source names
+    loaded: dict[str, dict[str, Any]] = {}  # loaded objects, which replace the names in `sources`
     if set(NEED_DRAFT_MODEL) & set(names):
         draft_model, draft_tokenizer = load_draft()
         sizes = {one.config.get_text_config().vocab_size for one in (model, draft_model)}
@@ -66,13 +66,13 @@ def prepare_methods(
         codes["assistant"] = assistant_code(draft_model, needs_tokenizers=len(sizes) > 1)
         sources["draft-model"] = {"source": draft_model.name_or_path}
         loaded["draft-model"] = {"source": draft_model, **tokenizers}
-        for weight in draft_model.parameters():  # a mapped file counts only once it has been read
+        for weight in draft_model.parameters():  # memory-mapped weights count as resident only once they have been read
             weight.detach().sum()
         if "assistant" in names:
             warm_up(arguments["assistant"])
     draft_bytes = memory_in_use(input_device(model)) - bare
 
-    audits = {}
+    recorders = {}
     for name in [name for name in sources if name in names]:
         options = {**drafter_options, **sources[name]}
         verifier = options.pop("verifier", None)
@@ -80,11 +80,11 @@ def prepare_methods(
         arguments[name] = {"assistant_model": drafter, "verifier": verifier}
         warm_up(arguments[name])
         if isinstance(verifier, RejectionVerifier):
-            verifier.watcher = audits[name] = Audit(verifier.scheme)
+            verifier.watcher = recorders[name] = AcceptanceRecorder(verifier.scheme)
             codes[name] = {"assistant_model": drafter_code(options), "verifier": repr(verifier.name)}
         elif verifier is None or isinstance(verifier, MatchVerifier):
             codes[name] = {"assistant_model": drafter_code(options)}
-        drafter.reset()  # the tables start as they were loaded
+        drafter.reset()  # drop what the warm-up added to the tables
     library_bytes = memory_in_use(input_device(model)) - bare - draft_bytes
 
     return [
@@ -92,7 +92,7 @@ def prepare_methods(
             name,
             arguments[name],
             draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources),
-            audits.get(name),
+            recorders.get(name),
             code=codes.get(name),
         )
         for name in names
@@ -104,7 +104,8 @@ def add_peers(methods: list[Method], paths: Sequence[Path], model: Any, context:
     before, peers = memory_in_use(device), []
     for path in paths:
         peer = LlamaCpp(path, model, context, on_cpu=device.type == "cpu")
-        peer.measure({"input_ids": torch.tensor([sample_tokens(model, 8)]), "max_new_tokens": 8}, 0)  # pages it in
+        # Reads the weights into memory.
+        peer.measure({"input_ids": torch.tensor([sample_tokens(model, 8)]), "max_new_tokens": 8}, 0)
         peers.append(Method(f"llama.cpp {path.stem}", {}, peer=peer))
     for method in methods if peers else ():
         method.foreign_bytes += memory_in_use(device) - before

@@ -32,7 +32,10 @@ def read_questions(source: str | os.PathLike[str]) -> list[Question]:
 
 
 def sample_questions(questions: list[Question], per_category: int, seed: int) -> list[Question]:
-    """Up to `per_category` of each, with the categories taking turns so that none has the tables warmest."""
+    """Up to `per_category` questions of each category.
+
+    The categories are interleaved, because later questions benefit from what the drafter's tables have learned.
+    """
     groups: dict[str, list[Question]] = {}
     for question in questions:
         groups.setdefault(question.category, []).append(question)

@@ -24,12 +24,12 @@ class Setting:
     totals: Totals = field(default_factory=Totals)
     seconds: float = 0.0
     mixed: int = 0  # tokens that were chosen where there were drafts
-    chances: float = 0.0  # the sum there of one draft's chance
-    distance: float = 0.0  # the sum there of the total variation between target and drafter
+    summed_acceptance: float = 0.0  # summed over those tokens: the probability that a single draft is accepted
+    distance: float = 0.0  # summed over those tokens: the total variation between target and drafter
 
     def __call__(self, mixing: Mixing) -> None:
         self.mixed += 1
-        self.chances += mixing.chance
+        self.summed_acceptance += mixing.chance
         self.distance += total_variation(mixing.target_probs, mixing.draft_probs).item()
 
     @property
@@ -39,8 +39,8 @@ class Setting:
 
     @property
     def acceptance(self) -> float:
-        """The mean chance of one draft."""
-        return self.chances / self.mixed if self.mixed else 0.0
+        """The mean probability that a single draft is accepted."""
+        return self.summed_acceptance / self.mixed if self.mixed else 0.0
 
 
 def settings_for(weights: Sequence[float], head: EnsembleVerifier | None) -> list[Setting]:
@@ -50,7 +50,7 @@ def settings_for(weights: Sequence[float], head: EnsembleVerifier | None) -> lis
 
 
 @dataclass(frozen=True)
-class Contest:
+class QualityBenchmark:
     model: Any
     tokenizer: Any
     drafter: Any
@@ -61,16 +61,20 @@ class Contest:
     seed: int
 
     def run(self, problems: Sequence[Problem], settings: Sequence[Setting]) -> None:
-        """Settings take turns on each batch. The head's rival has to wait for its weight."""
+        """Runs the settings in turns on each batch.
+
+        The fixed weight that matches the learned head runs after all the others, because it needs the head's mean
+        weight.
+        """
         batches = [problems[first : first + self.batch_size] for first in range(0, len(problems), self.batch_size)]
         named = {setting.name: setting for setting in settings}
-        rival = named.pop(EQUAL, None)
-        for setting in named.values():  # warms up, and refuses what does not fit before time is spent
+        matched = named.pop(EQUAL, None)
+        for setting in named.values():  # warms up, and raises early if a verifier does not fit the models
             self._attempt(problems[:1], setting.verifier, min(self.max_new_tokens, 4))
         with tqdm(total=len(batches) * len(settings), unit="call") as bar:
-            for group in [list(named.values()), *([[rival]] if rival else [])]:
-                if group[0] is rival:
-                    rival.verifier = EnsembleVerifier(round(named[HEAD].mean_weight, 3))
+            for group in [list(named.values()), *([[matched]] if matched else [])]:
+                if group[0] is matched:
+                    matched.verifier = EnsembleVerifier(round(named[HEAD].mean_weight, 3))
                 for index, batch in enumerate(batches):
                     for setting in group:
                         bar.set_description(setting.name)

@@ -1,4 +1,4 @@
-"""The result of a quality contest, as data and as a table. Intervals are at 95%."""
+"""The result of the quality benchmark, as data and as a table. Confidence intervals are at 95%."""
 
 import math
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ Z = 1.959964
 RESAMPLES = 2000
 
 
-def build_quality_report(contestants: Sequence[Setting], settings: dict[str, Any], complete: bool) -> dict[str, Any]:
+def build_quality_report(compared: Sequence[Setting], settings: dict[str, Any], complete: bool) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "kind": "quality",
         "complete": complete,
         "machine": describe_machine(),
         "settings": settings,
-        "verifiers": {one.name: _summary(one) for one in contestants if one.attempts},
+        "verifiers": {one.name: _summary(one) for one in compared if one.attempts},
     }
 
 
@@ -55,9 +55,9 @@ def wilson(right: float, count: int) -> list[float]:
 
 
 def bootstrap(above: Any, below: Any) -> list[float]:
-    """Of a ratio of sums, by resampling problems."""
-    dice = np.random.default_rng(0)
-    draws = (dice.integers(len(above), size=len(above)) for _ in range(RESAMPLES))
+    """The confidence interval of sum(above) / sum(below), by resampling problems."""
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(above), size=len(above)) for _ in range(RESAMPLES))
     return np.percentile([above[one].sum() / below[one].sum() for one in draws], [2.5, 97.5]).tolist()
 
 

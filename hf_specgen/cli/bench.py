@@ -20,13 +20,13 @@ from .results import check_outputs, described, show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser, max_new_tokens=128)
     add = parser.add_argument
-    add("--draft-model", metavar="ID", help="adds the stock assistant and our draft-model drafter")
+    add("--draft-model", metavar="ID", help="adds Transformers' assisted generation and our draft-model drafter")
     add(
         "--methods",
         nargs="+",
         choices=methods.NAMES,
         metavar="NAME",
-        help=f"of {', '.join(methods.NAMES)}; plain always runs",
+        help=f"any of {', '.join(methods.NAMES)}; plain always runs",
     )
     add(
         "--drafter",
@@ -39,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exit-layer", type=count, metavar="N", help="adds Transformers' own early exit, after N layers")
     add("--llama-cpp", type=Path, nargs="+", default=[], metavar="FILE", help="adds llama.cpp, on the model as GGUF")
     add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 24 of our own)")
-    add("--per-category", type=count, metavar="N", help="questions drawn from each (default: 1; all with --reward)")
+    add("--per-category", type=count, metavar="N", help="questions per category (default: 1; all with --reward)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
     add("--forget", action="store_true", help="reset the drafters' tables before every call")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--chart", type=Path, metavar="FILE", help="also draw them, as .svg, .png or .pdf")
+    add("--chart", type=Path, metavar="FILE", help="also draw a chart, as .svg, .png or .pdf")
     add("--overwrite", action="store_true", help="replace files that exist")
     bench_quality.add_arguments(parser.add_argument_group("quality against speed, for lossy verifiers").add_argument)
 
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
         for finished in workload.run(questions, prepared):
             records += finished
         complete = True
-    finally:  # a run can take an hour: what was measured outlives an interrupt or an error
+    finally:  # a run can take an hour, so report what was measured even after an interrupt or an error
         if records:
             report = build_report(
                 records, described(options, model) | {"methods": [method.name for method in prepared]}, complete

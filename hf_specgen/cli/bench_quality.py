@@ -8,7 +8,7 @@ from typing import Any
 from ..api.loading import load_drafter
 from ..api.tasks import read_problems, resolve_reward
 from ..bench.charts import quality_chart
-from ..bench.quality import Contest, settings_for
+from ..bench.quality import QualityBenchmark, settings_for
 from ..bench.quality_report import build_quality_report, quality_table
 from ..utils.data import read_examples
 from ..verifiers import EnsembleVerifier
@@ -36,9 +36,9 @@ def run(options: argparse.Namespace) -> int:
     _check(options)
     reward = resolve_reward(options.reward)
     head = None if options.ensemble_head is None else EnsembleVerifier.from_pretrained(options.ensemble_head)
-    contestants = settings_for(WEIGHTS if options.weights is None else options.weights, head)
+    compared = settings_for(WEIGHTS if options.weights is None else options.weights, head)
     source = drafter_arguments(options.drafter[0] if options.drafter else [options.draft_model])
-    # A measured budget would make the text depend on the machine's mood.
+    # The budget is fixed, because an automatic one follows timing noise, and lossy text depends on the budget.
     arguments = drafter_options(options) | {"budget": options.budget or BUDGET, "remember": not options.forget} | source
     groups: dict[str, list[Any]] = {}
     for example in read_examples(options.prompts):
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     examples = [one for group in groups.values() for one in chooser.sample(group, len(group))[: options.per_category]]
     model, tokenizer = load_target(options)
     problems = read_problems(model, tokenizer, examples, reward)
-    contest = Contest(
+    benchmark = QualityBenchmark(
         model,
         tokenizer,
         load_drafter(model, **arguments),
@@ -59,11 +59,11 @@ def run(options: argparse.Namespace) -> int:
     )
     complete = False
     try:
-        contest.run(sorted(problems, key=lambda problem: len(problem.prompt)), contestants)
+        benchmark.run(sorted(problems, key=lambda problem: len(problem.prompt)), compared)
         complete = True
     finally:
-        if contestants[0].attempts:
-            report = build_quality_report(contestants, described(options, model), complete)
+        if compared[0].attempts:
+            report = build_quality_report(compared, described(options, model), complete)
             show(report, quality_table(report), quality_chart, options)
     return 0
 

@@ -53,13 +53,13 @@ def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -
     add("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
-    add("--shape", default="tree", choices=["tree", "chain"], help="of the drafts (default: tree)")
+    add("--shape", default="tree", choices=["tree", "chain"], help="the shape of the drafts (default: tree)")
     add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
 
 
 def drafter_options(options: argparse.Namespace) -> dict[str, Any]:
     chosen = {name: getattr(options, name) for name in ("budget", "shape", "kernels", "prepack")}
-    Settings(**chosen)  # refuse before a model is downloaded
+    Settings(**chosen)  # validates the options before a model is downloaded
     return chosen
 
 
@@ -77,14 +77,13 @@ def drafter_arguments(words: list[str]) -> dict[str, Any]:
         except ValueError:
             parsed = value
         name = name.replace("-", "_")
-        arguments[name] = (
-            value if name in ("local_head", "prior", "verifier") and parsed is not None else parsed
-        )  # they are paths
+        # These three options can be paths, so they stay strings even if they look like JSON.
+        arguments[name] = value if name in ("local_head", "prior", "verifier") and parsed is not None else parsed
     return arguments
 
 
 def verifier(text: str) -> Verifier:
-    """A lossless rule's name; or, for the ensemble, a weight or the place of a head."""
+    """The verifier for a lossless rule's name, an ensemble weight, or an ensemble head's folder or Hub id."""
     try:
         weight = float(text)
     except ValueError:

@@ -9,8 +9,8 @@ from ..training.request import DEFAULT_TOKENS, DFLASH_DEFAULTS, HEADS
 from .options import count, seed
 
 _DFLASH_SIZES = {
-    "layers": "its depth",
-    "block_size": "one more than the drafts in a row",
+    "layers": "the number of layers",
+    "block_size": "the number of tokens drafted in one pass, plus one",
     "draft_vocabulary": "how many tokens it can draft",
 }
 
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "method",
         choices=list(DEFAULT_TOKENS),
-        help="warmed tables; those and an exit adapter; a block drafter; a local head for one; or a lossy head",
+        help="retrieval: lookup tables; echo: tables and an early-exit adapter; dflash: a block drafter; "
+        "dels: a local head for a DFlash drafter; diversed: a head for lossy verification",
     )
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--output", required=True, metavar="DIR")
@@ -47,8 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")
     add("--drafter", metavar="SOURCE", help="for diversed: a smaller model or a DFlash drafter")
     add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="for diversed: scores the answers to --data")
-    add("--acceptance", type=float, metavar="A", help=f"with --reward: its worth in reward (default: {ACCEPTANCE})")
-    add("--divergence", type=float, metavar="D", help=f"without: the limit in nats per token (default: {DIVERGENCE})")
+    add(
+        "--acceptance",
+        type=float,
+        metavar="A",
+        help=f"with --reward: the weight of the acceptance rate (default: {ACCEPTANCE})",
+    )
+    add(
+        "--divergence",
+        type=float,
+        metavar="D",
+        help=f"without --reward: the limit on the KL divergence, in nats per token (default: {DIVERGENCE})",
+    )
     add("--answer-tokens", type=count, metavar="N", help=f"for diversed: the longest answer (default: {ANSWER_TOKENS})")
     add("--seed", type=seed, default=0, help="default: 0")
     add("--overwrite", action="store_true", help="replace what DIR holds")

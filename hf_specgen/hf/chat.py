@@ -22,14 +22,14 @@ def encode(tokenizer: Any, turns: Sequence[str], raw: bool = False) -> list[int]
 
 
 def chat_tokens(tokenizer: Any, example: Example, count: int, is_prompt: bool) -> list[int]:
-    """Of its first `count` messages."""
+    """The tokens of the example's first `count` messages."""
     if not tokenizer.chat_template:
         return tokenizer.encode("\n\n".join(text for _, text in example.messages[:count]), verbose=False)
     messages = [{"role": role, "content": text} for role, text in example.messages[:count]]
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=is_prompt).input_ids
     except TemplateError as error:
-        raise ValueError(f"{example.place}, is refused by the model's chat template ({error}): mend it.") from error
+        raise ValueError(f"{example.place}, is refused by the model's chat template ({error}): fix it.") from error
 
 
 def generate_arguments(
@@ -48,13 +48,14 @@ def generate_arguments(
         **batch,
         **sampling,
         "num_beams": 1,
-        "assistant_ensemble_weight": None,  # a model's own settings must not make a run lossy unseen
+        # Otherwise a value in the model's generation config could silently make the run lossy.
+        "assistant_ensemble_weight": None,
         "max_new_tokens": max_new_tokens,
         "pad_token_id": tokenizer.pad_token_id,
     }
 
 
 def through_end(tokens: list[int], ends: int | Iterable[int] | None) -> list[int]:
-    """Without what follows the first end token, which is padding."""
+    """The tokens up to and including the first end token. What follows it is padding."""
     ends = token_set(ends)
     return tokens[: next((index + 1 for index, token in enumerate(tokens) if token in ends), len(tokens))]

@@ -28,7 +28,10 @@ def checked_model(model: Any) -> Any:
 
 
 def input_device(model: Any) -> torch.device:
-    """Where tokens go in. If the first weights are offloaded, `model.device` is only "meta"."""
+    """The device for the input ids.
+
+    `model.device` will not do, since it is "meta" if the first weights are offloaded.
+    """
     if (device := model.device).type != "meta":
         return device
     places = (getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules())
@@ -36,7 +39,7 @@ def input_device(model: Any) -> torch.device:
 
 
 def is_dispatched(module: nn.Module) -> bool:
-    """Whether accelerate wraps the class's own `forward`, to fetch weights or move inputs, and nothing else does."""
+    """Whether accelerate's hook, which fetches weights or moves inputs, is the only wrapper around `forward`."""
     state = vars(module)
     forward, inner = state.get("forward"), state.get("_old_forward")
     return (

@@ -33,7 +33,10 @@ def load_model(
     offload_folder: str | None = None,
     **hub: Any,
 ) -> Any:
-    """`device` applies where there is no `device_map`. With an `offload_folder`, the layers then stay on disk."""
+    """Loads a model onto `device`, unless a `device_map` is given.
+
+    With an `offload_folder` and no `device_map`, the layers stay on disk.
+    """
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
     ):
@@ -54,7 +57,8 @@ def load_model(
         placing["device_map"], device = device, None  # some quantised models cannot be moved afterwards
     with _explained(source, "weights") as name:
         model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, **placing, **hub)
-    if missing := sorted(report["missing_keys"]):  # left at random, they would only look like a poor model
+    # Transformers would initialise them randomly, and the model would silently write poor text.
+    if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{name!r} lacks {len(missing)} weights, such as {missing[0]}, so it is not a whole language model."
         )
@@ -65,7 +69,8 @@ def _layers_on_disk(kind: Any, config: Any, device: torch.device) -> dict[str, A
     with torch.device("meta"):
         skeleton = kind.from_config(config)
     stacks = [name for name, module in skeleton.named_modules() if isinstance(module, torch.nn.ModuleList)]
-    place = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"  # safetensors takes only names
+    # Safetensors takes a device only as a string.
+    place = "cpu" if device.type == "cpu" else f"{device.type}:{device.index or 0}"
 
     def places(name: str, module: torch.nn.Module) -> dict[str, Any]:
         if name in stacks or not any(stack.startswith(f"{name}.".lstrip(".")) for stack in stacks):
@@ -83,13 +88,14 @@ def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
     hub = _hub_arguments(source, hub)
     with _explained(source, "tokenizer") as name:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
-    if not tokenizer.encode("a", add_special_tokens=False):  # built from the model's type alone
+    # Without files, Transformers builds an empty tokenizer from the model's type.
+    if not tokenizer.encode("a", add_special_tokens=False):
         raise OSError(f"{name!r} has no tokenizer files: save the tokenizer beside the model.")
     return tokenizer
 
 
 def file_finder(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], Path | None]:
-    """Finds files of a folder or Hub repository. It gives None for any that cannot be had, whatever the cause."""
+    """Returns a function that finds a file in a folder or Hub repository. That function gives None on any failure."""
     folder = Path(source).expanduser()
     is_remote = isinstance(source, str) and not folder.exists() and _is_repo_id(source)
     hub = _hub_arguments(source, hub)
@@ -108,15 +114,15 @@ def file_finder(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], P
 
 
 def _hub_arguments(source: str | os.PathLike[str], hub: dict[str, Any]) -> dict[str, Any]:
-    """If the Hub cannot be reached, only the download cache is read: its client would retry for half a minute."""
+    """Sets `local_files_only` if the Hub is unreachable, because its client would otherwise retry for half a minute."""
     hub = {"trust_remote_code": False, **hub}
     is_remote = isinstance(source, str) and not os.path.exists(source) and _is_repo_id(source)
     if is_remote and not hub.get("local_files_only"):
         try:
             get_hf_file_metadata(hf_hub_url(str(source), "config.json"), token=False)
-        except HfHubHTTPError:  # a refusal is an answer
+        except HfHubHTTPError:  # an HTTP error still shows that the Hub is reachable
             pass
-        except Exception:  # the kinds of error belong to whichever HTTP library the client uses
+        except Exception:  # the exception types depend on which HTTP library the client uses
             hub["local_files_only"] = True
     return hub
 

@@ -1,4 +1,7 @@
-"""The releases of Transformers that we support, and how they differ. It is imported first, to refuse any other."""
+"""The supported releases of Transformers, and how they differ.
+
+This module is imported first, so that an unsupported release fails with a clear message.
+"""
 
 import inspect
 import warnings
@@ -30,18 +33,22 @@ def _since(release: str) -> bool:
 
 
 CACHE_NAMES = ("cache",) if _since("5.24") else ("past_key_values", "cache_params")
-# Whether a list in `output_hidden_states` indexes the whole tuple. Earlier, it counted layers.
+# Whether a list in `output_hidden_states` holds indices into the `hidden_states` tuple. Before 5.23 it held layer
+# indices.
 INDEXES_HIDDEN_STATES = _since("5.23")
 
 
 def layer_kinds_and_options(config: Any) -> list[tuple[str, dict[str, Any]]]:
     kinds, options = transformers.cache_utils.get_layer_types_and_kwargs(config)
-    if isinstance(options, dict):  # older releases give one for all layers
+    if isinstance(options, dict):  # older releases return one dict for all layers
         options = [{} if kind == "full_attention" else options for kind in kinds]
     return list(zip(kinds, options, strict=True))
 
 
 def record_past(cache: Any, recurrent_states: int) -> None:
-    """Older releases keep no recurrent states, and say that such a cache cannot be cropped."""
+    """Makes the cache keep past states, so that it can be cropped.
+
+    Older releases cannot keep recurrent states, and report that such a cache cannot be cropped.
+    """
     activate = cache.activate_past_recording
     activate(**({"recurrent_states_to_keep": recurrent_states} if inspect.signature(activate).parameters else {}))

@@ -1,4 +1,4 @@
-"""Measurements kept on disk. Losing or damaging one only means that it is taken again."""
+"""A disk cache for measurements. A lost or damaged entry is simply measured again."""
 
 import hashlib
 import json

@@ -9,17 +9,17 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        os.replace(draft, path)
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+        os.replace(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Files written to this place move to `folder` once all are whole, `config.json` last."""
+    """Yields a temporary folder whose files are moved to `folder` once all are written, with `config.json` last."""
     stage = folder / f".{uuid.uuid4().hex}.tmp"
     stage.mkdir(parents=True)
     try:

@@ -24,12 +24,12 @@ def device_name(device: torch.device) -> str:
 
 
 def send(values: Any, device: torch.device) -> torch.Tensor:
-    """A list or an array as a tensor there, without waiting for the device's queued work."""
+    """Copies a list or an array to the device as a tensor, without a device sync."""
     return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=device.type == "cuda")
 
 
 def wait_for(device: torch.device) -> None:
-    """Finish queued work, so that a clock reading includes it."""
+    """Synchronises the device, so that a timing includes the work that is queued on it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

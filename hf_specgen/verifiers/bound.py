@@ -1,4 +1,4 @@
-"""The best that any lossless verifier could do at one position (Hu et al., arXiv 2502.18779)."""
+"""The highest acceptance rate that any lossless verifier can reach at one position (Hu et al., arXiv 2502.18779)."""
 
 from typing import Any
 
@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 SCHEMES = ("without-replacement", "independent", "greedy")
-STEP = 0.25  # of the integral, in the logarithm of time
-CERTAIN = 1e7
+STEP = 0.25  # the step of the integral in `_all_inside`, in log time
+MAX_PROBABILITY_RATIO = 1e7
 
 
 def optimal_acceptance(target_probs: Any, draft_probs: Any, drafts: int, scheme: str = "without-replacement") -> float:
-    """The highest chance that a token which follows `target_probs` is one of `drafts` draws from `draft_probs`.
+    """The highest probability with which a lossless verifier can accept one of `drafts` draws from `draft_probs`.
 
     Args:
         target_probs, draft_probs: One probability for each token.
         drafts: How many tokens are drafted.
-        scheme: How: `"without-replacement"`, `"independent"`, or `"greedy"` for the likeliest and one drawn.
+        scheme: How the drafts are sampled: `"without-replacement"`, `"independent"`, or `"greedy"`, which takes the
+            `drafts - 1` most likely tokens and samples one more.
     """
     if scheme not in SCHEMES:
         raise ValueError(f"`scheme` must be one of {', '.join(SCHEMES)}, not {scheme!r}.")
@@ -33,10 +34,14 @@ def optimal_acceptance(target_probs: Any, draft_probs: Any, drafts: int, scheme:
         rest = draft.index_fill(0, top, 0)
         return (target[top].sum() + torch.minimum(target, rest / rest.sum()).sum()).item()
     if scheme == "without-replacement":
-        # Far likelier tokens than the rest are drawn anyway, and capping them keeps the integral's range short.
-        draft = draft.clamp(max=CERTAIN * draft.topk(len(draft) - drafts + 1, largest=False).values.sum().item())
+        # A token that is far more likely than the rest is almost certain to be drawn, so capping its probability does
+        # not affect the result. The cap keeps the range of the integral short.
+        draft = draft.clamp(
+            max=MAX_PROBABILITY_RATIO * draft.topk(len(draft) - drafts + 1, largest=False).values.sum().item()
+        )
         draft = draft / draft.sum()
-    # The transport problem's dual is the least of p(H) - P(all drafts lie in H), and the best H is a prefix here.
+    # By the dual of the optimal transport problem, the bound is 1 + the minimum over token sets H of target(H) - P(all
+    # drafts lie in H). The best H is a prefix of the tokens sorted by target / draft.
     order = (target / draft).argsort()
     target, draft = target[order], draft[order]
     inside = draft.cumsum(dim=0) ** drafts if scheme == "independent" else _all_inside(draft, drafts)
@@ -44,17 +49,18 @@ def optimal_acceptance(target_probs: Any, draft_probs: Any, drafts: int, scheme:
 
 
 def _all_inside(draft: Tensor, drafts: int) -> Tensor:
-    """For each prefix of the tokens, the chance that all draws without replacement lie in it.
+    """For each prefix of the tokens, the probability that all draws without replacement lie in it.
 
-    Give each token an alarm that rings at its own rate: the draws are the first to ring. So integrate,
-    over the time when the first outside rings, the chance that too few inside have rung by then.
+    Sampling without replacement is equivalent to giving each token an exponentially distributed arrival time, with its
+    probability as the rate, and taking the first arrivals. A draw falls outside the prefix if fewer than `drafts`
+    tokens inside it have arrived when the first token outside arrives. This integrates over the time of that arrival.
     """
     outside = torch.cat([draft.flip(0).cumsum(dim=0).flip(0)[1:], draft.new_zeros(1)])
     escapes = torch.zeros_like(draft)
     for log_times in torch.arange(-24, 30, STEP, dtype=draft.dtype).split(16):
         times = log_times.exp()[:, None]
         log_odds = times * draft + torch.log(-torch.expm1(-times * draft))
-        # Of the elementary symmetric polynomials in each prefix's odds, one degree after another.
+        # The logarithms of the elementary symmetric polynomials of each prefix's odds, computed degree by degree.
         logs, before = [torch.zeros_like(log_odds)], torch.zeros_like(log_odds)
         for _ in range(drafts - 1):
             logs.append((before + log_odds).logcumsumexp(dim=1))

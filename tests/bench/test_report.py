@@ -45,7 +45,7 @@ def test_the_table_shows_speedups_and_keeps_categories_as_text():
     assert (uncounted, counted) == (["-", "-"], ["2.0", "0.25"])
 
 
-def test_the_gap_is_taken_where_the_answers_part():
+def test_the_gap_is_taken_where_the_answers_first_differ():
     leaders = [
         (torch.tensor([[9.0, 1.0]]), torch.tensor([[5, 6]])),
         (torch.tensor([[4.0, 3.75]]), torch.tensor([[7, 8]])),

@@ -105,10 +105,10 @@ def test_bench_ends_with_python_that_runs_for_any_winner_and_draws(
 def test_bench_adds_drafters_with_options_and_counts_layers(bench, tmp_path):
     more = ["--drafter", "echo", "exit-layer=4", "rule=path", "--exit-layer", "1"]
     assert main([*bench, "--methods", "early-exit", "--budget", "4", *more]) == 0
-    plain, stock, echo = json.loads((tmp_path / "out.json").read_text())["overall"].values()
+    plain, upstream, echo = json.loads((tmp_path / "out.json").read_text())["overall"].values()
     assert (plain["layer_passes_per_token"], plain["early_agreement"]) == (4, None)
-    assert stock["tokens_per_pass"] >= 1
-    assert stock["layer_passes_per_token"] > 4 / stock["tokens_per_pass"]
+    assert upstream["tokens_per_pass"] >= 1
+    assert upstream["layer_passes_per_token"] > 4 / upstream["tokens_per_pass"]
     assert (echo["early_agreement"], echo["equal"]) == (1, 3)
 
 

@@ -1,4 +1,4 @@
-"""Problems with scored answers, on which lossy verifiers are trained and judged."""
+"""Problems with scored answers, for training and evaluating lossy verifiers."""
 
 from .attempts import Attempt, attempt
 from .problems import Problem, read_problems

@@ -15,7 +15,7 @@ _PLAIN_OUTPUT = {"return_dict_in_generate": False, "num_return_sequences": 1}
 class Attempt(NamedTuple):
     reward: float
     tokens: int
-    passes: int  # those in which this row took part
+    passes: int  # the passes in which this row took part
 
 
 def attempt(
@@ -29,7 +29,8 @@ def attempt(
     verifier: Any,
 ) -> tuple[list[Attempt], Speculation]:
     arguments = generate_arguments(model, tokenizer, [one.prompt for one in problems], max_new_tokens, temperature)
-    stats = Speculation()  # a returned dictionary would hold the cache, and completing that costs passes
+    # Collected here because `return_dict_in_generate` would also return the KV cache, and completing that costs passes.
+    stats = Speculation()
     generate_with(drafter, model, {**arguments, **_PLAIN_OUTPUT, "verifier": verifier}, stats)
     if stats.fallback:
         raise ValueError(f"Verifiers cannot be compared on this model, since {stats.fallback}: choose another model.")

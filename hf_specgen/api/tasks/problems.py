@@ -15,7 +15,7 @@ class Problem(NamedTuple):
 
 
 def read_problems(model: Any, tokenizer: Any, examples: Sequence[Example], reward: Reward | None) -> list[Problem]:
-    """The last question of each example, after all that leads up to it."""
+    """One problem for each example. Its prompt is the conversation up to and including the last user message."""
     problems = []
     for example in examples:
         count = max((place + 1 for place, (role, _) in enumerate(example.messages) if role == "user"), default=0)

@@ -1,4 +1,4 @@
-"""How good an answer is."""
+"""Reward functions, which score an answer."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-Reward = Callable[[str, str], float]  # of the model's text and the reference answer
+Reward = Callable[[str, str], float]  # takes the model's text and the reference answer
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
@@ -34,7 +34,7 @@ _BUILT_IN: dict[str, Reward] = {"exact": exact, "rouge": rouge}
 
 
 def resolve_reward(choice: Any) -> Reward:
-    """From a name, a function, or `FILE.py:FUNCTION`."""
+    """The reward function for a built-in name, a callable, or `FILE.py:FUNCTION`."""
     if isinstance(choice, str) and choice in _BUILT_IN:
         return _BUILT_IN[choice]
     function = _function_in_file(choice) if isinstance(choice, str) else choice
@@ -56,7 +56,7 @@ def needs_answers(reward: Reward | None) -> bool:
 
 
 def reward_name(choice: Any) -> str:
-    """Without folders, which may name their owner."""
+    """A name for reports, without parent folders, which could reveal a user name."""
     return Path(choice).name if isinstance(choice, str) else f"FILE.py:{getattr(choice, '__name__', 'reward')}"
 
 

@@ -20,7 +20,7 @@ STORAGE = {
     torch.bfloat16: Storage.BFLOAT16,
     torch.float16: Storage.FLOAT16,
 }
-FLOAT32 = int(Storage.FLOAT32)  # as kernels name it: they take only plain constants
+FLOAT32 = int(Storage.FLOAT32)  # Numba kernels accept only plain integer constants
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.RLock()
 
@@ -74,8 +74,9 @@ def source_digest() -> str:
 
 
 def compile_kernel(function: Callable[..., Any], *variant: int, parallel: bool = True) -> Callable[..., Any]:
-    """Compile on first call, and keep the machine code on disk."""
-    # Numba names its cache files after the function and watches only the function's own file.
+    """Compiles the function on its first call, and caches the machine code on disk."""
+    # Numba names its cache files after the function, and notices changes only in the function's own file. So the name
+    # includes the variant and a hash of all kernel sources.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), source_digest()])
     options: dict[str, Any] = {"parallel": parallel, "nogil": True, "error_model": "numpy"}
     try:

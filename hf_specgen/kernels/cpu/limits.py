@@ -1,4 +1,4 @@
-"""What this processor can do at best: loops that only read, and loops that only multiply."""
+"""Measures this processor's peak memory bandwidth and peak arithmetic throughput."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -23,14 +23,14 @@ STEPS = 10_000_000
 
 
 def read_seconds(weights: Sequence[Tensor], lanes: int) -> float:
-    """To read each of these contiguous tensors once, in the fastest of several patterns."""
+    """The time to read each of these contiguous tensors once, with the fastest of several access patterns."""
     spans = np.array([(weight.data_ptr(), weight.nbytes) for weight in weights], dtype=np.int64)
     threads = torch.get_num_threads()
     return min(_seconds(_build_read(lanes), spans, streams, threads) for streams in (1, 2, 4))
 
 
 def operations_per_second(lanes: int) -> dict[str, float]:
-    """A multiplication and its addition count as two."""
+    """Peak floating-point operations per second, by dtype. A multiply-add counts as two."""
     threads, found = torch.get_num_threads(), {}
     for name, pairs in {"float32": 0, **({"bfloat16": 1} if lanes == 16 and host.has_bfloat16_dot() else {})}.items():
         seconds = min(_seconds(_build_multiply(lanes, pairs), STEPS, threads) for _ in range(4))
@@ -70,7 +70,11 @@ def _build_read(lanes: int) -> Callable[..., float]:
 
 @intrinsic(prefer_literal=True)
 def _multiply_in_registers(_: Any, address: Any, steps: Any, lanes: Any, paired: Any) -> Any:
-    """It starts from, and ends in, `CHAINS` vectors at `address`, so that the compiler can leave none out."""
+    """A loop of multiply-adds in registers.
+
+    It loads `CHAINS` vectors from `address` and stores them back, so that the compiler cannot optimise any of them
+    away.
+    """
     size, is_paired = lanes.literal_value, paired.literal_value
 
     def emit(v: Vectors, at: ir.Value, count: ir.Value, *_: Any) -> None:

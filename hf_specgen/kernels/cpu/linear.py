@@ -17,10 +17,12 @@ from .simd import add, load, load_half, load_sums, store
 from .tiles import TILE_WIDTHS, multiply_panel, panel_size
 
 SPAN = 16384  # bytes of input that a tile works on at a time, so that they stay in the level 1 cache
-# Ways to request weights that a single tile will use: so many bytes ahead in each row, and whether past the caches.
-# "panel" asks for the whole next panel instead, as all do for more rows.
+# Prefetch strategies for inputs whose rows fit in one tile: (bytes ahead in each weight row, whether the prefetch is
+# non-temporal). "panel" prefetches the whole next panel of weights instead. Inputs with more rows always use "panel".
 PREFETCHES = {"panel": (0, 0), "near": (1024, 0), "bypass": (2048, 1)}
-MOST_ROWS = 72  # per launch: reading the weights again is free by then, and the sums stay in cache
+# Rows per sweep over the weights; with this many, arithmetic hides the cost of rereading them, and the sums still fit
+# in cache.
+MOST_ROWS = 72
 
 
 def fits(weight: Tensor, lanes: int) -> bool:
@@ -73,7 +75,8 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
     ) -> int:
         steps, stride = features // step, features * itemsize
         spans, panels = -(-features * packed_size * min(all_rows, 4) // SPAN), -(-outputs // panel)
-        # Only wide tiles can take their inputs from the level 2 cache: on AVX2, those of one or two rows.
+        # Prefetching along each row needs the input in one span, which may not fit in the level 1 cache. Only wide
+        # tiles are fast enough with inputs from the level 2 cache: on AVX2, those of one or two rows.
         streams = lead > 0 and all_rows <= tile_rows and (spans == 1 or lanes == 16 or all_rows <= 2)
         spans = 1 if streams else spans
         scratch = np.empty(min(all_rows, MOST_ROWS) * (features + threads * panel * lanes) + 16, np.float32)
@@ -101,7 +104,7 @@ def build_linear(dtype: torch.dtype, lanes: int, paired: bool) -> Callable[..., 
                 end = (thread + 1) * panels // threads
                 for panel_index in range(thread * panels // threads, end):
                     column = min(panel_index * panel, outputs - panel)  # the last panel may overlap
-                    # After a thread's last panel, further requests would only take memory's time.
+                    # Nothing new is prefetched during a thread's last panel, since that would waste memory bandwidth.
                     ahead = weight + column * stride + panel * stride * (panel_index + 1 < end)
                     for span in range(spans):
                         begin = span * steps // spans

@@ -1,4 +1,4 @@
-"""RMS normalisation in one launch. The usual eight operators cost far more in calls than in arithmetic."""
+"""RMS normalisation in one kernel. The usual eight PyTorch operators spend far more on overhead than on arithmetic."""
 
 import inspect
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def is_plain_norm(module: Any, dtype: torch.dtype, lanes: int) -> bool:
         kind.__name__.endswith("RMSNorm")
         and kind.__module__.startswith("transformers.")
         and isinstance(vars(module).get("variance_epsilon"), float)
-        and vars(module).keys() <= _KNOWN  # other settings may change what it does
+        and vars(module).keys() <= _KNOWN  # an unknown attribute might change what it computes
         and len(module._parameters) == 1
         and type(weight) is nn.Parameter
         and (weight.ndim, weight.dtype, weight.device.type) == (1, dtype, "cpu")
@@ -40,16 +40,19 @@ def _takes_only_states(kind: Any) -> bool:
 
 @cache
 def _computes_the_same(kind: Any, dtype: torch.dtype, lanes: int) -> bool:
-    """Every model has its own class, and they differ: some add one to the weight, or round at another step."""
+    """Whether our kernel matches this class on random inputs.
+
+    Every model has its own RMSNorm class, and they differ: some add one to the weight, or round at another step.
+    """
     weight, *rows = torch.randn(5, 256, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     inputs, module = torch.stack(rows) + 1, object.__new__(kind)
     vars(module).update(vars(nn.Module()), weight=weight, variance_epsilon=0.5)
     try:
         expected = kind.forward(module, inputs)
         close = torch.isclose(rms_norm(inputs, weight, 0.5, lanes=lanes), expected, rtol=1e-6, atol=0)
-    except Exception:  # it reads other attributes, or gives another type
+    except Exception:  # the class needs other attributes, or returns another type
         return False
-    return bool(close.float().mean() > 0.98)  # sums in another order can tip a few roundings
+    return bool(close.float().mean() > 0.98)  # summing in another order can change the rounding of a few values
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, *, lanes: int) -> Tensor:
@@ -76,7 +79,7 @@ def build_norm(dtype: torch.dtype, lanes: int) -> Callable[..., None]:
             factor = simd.splat(np.float32(1 / np.sqrt(simd.total(squares) / size + epsilon)), lanes)
             for along in range(0, length, lanes * itemsize):
                 place = result + row + along
-                # Stored in between, since the model rounds before it applies the weight.
+                # Stored and reloaded, because the model rounds to its dtype before it applies the weight.
                 simd.store(place, simd.multiply(simd.load(inputs + row + along, storage, lanes), factor), storage)
                 weighted = simd.multiply(simd.load(place, storage, lanes), simd.load(weight + along, storage, lanes))
                 simd.store(place, weighted, storage)

@@ -11,14 +11,14 @@ from .simd import emits
 from .vectors import BF16, F32, I64, Locality, Storage, Vectors
 
 CACHE_LINE = 64
-# By register width: the weight rows in a tile of 1, 2, ... input rows. Sums and weights fill the
-# 16 registers of AVX2 or the 32 of AVX-512.
+# For each number of lanes, how many weight rows a tile has when it has 1, 2, ... input rows. The sizes are chosen so
+# that sums and weights fill the 16 registers of AVX2 or the 32 of AVX-512.
 TILE_WIDTHS = {8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 3, 3, 3)}
-PAIRED_WIDTHS = (4, 4, 4, 4, 4, 4, 3, 3)  # these need no registers for widening
+PAIRED_WIDTHS = (4, 4, 4, 4, 4, 4, 3, 3)  # the bfloat16 dot instruction needs no registers for converting to float32
 
 
 def panel_size(lanes: int) -> int:
-    """Weight rows taken together: whole tiles of any width, and whole vectors of results."""
+    """How many weight rows are processed together (a panel): a multiple of every tile width and of `lanes`."""
     return 3 * lanes
 
 
@@ -30,9 +30,9 @@ class Operands(NamedTuple):
     sums: ir.Value  # address of float32 [rows, panel, lanes]
     resume: ir.Value  # add to `sums` instead of starting from zero
     ahead: ir.Value  # address of weights that will be needed next
-    ahead_size: ir.Value  # bytes of them to request meanwhile
-    lead: ir.Value  # if not 0, request each row so many bytes before its use instead; at most `stride`
-    bypass: ir.Value  # if not 0, those requests go past the caches
+    ahead_size: ir.Value  # how many bytes of them to prefetch during this tile
+    lead: ir.Value  # if not 0, prefetch this many bytes ahead in each row instead; at most `stride`
+    bypass: ir.Value  # if not 0, those prefetches are non-temporal
 
 
 def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int, width: int, at: Operands) -> None:
@@ -49,9 +49,9 @@ def _emit_tile(v: Vectors, storage: Storage, lanes: int, paired: bool, rows: int
     pace, other_rows = build.udiv(at.ahead_size, at.steps), build.mul(at.stride, I64(width - 1))
     with cgutils.for_range(build, at.steps) as step:
         along = build.mul(step.index, I64(step_size))
-        # Evenly paced requests keep memory busy during the arithmetic, so the two overlap.
+        # Prefetches are spread evenly over the steps, so that memory reads overlap with the arithmetic.
         with build.if_else(build.icmp_unsigned("!=", at.lead, I64(0))) as (streaming, cached):
-            with streaming:  # past its end, a row hands over to its successor in the next tile
+            with streaming:  # past the end of a row, prefetch the matching row of the next tile
                 wanted = build.add(along, at.lead)
                 skip = build.select(build.icmp_unsigned("<", wanted, at.stride), I64(0), other_rows)
                 firsts = [build.add(start, build.add(wanted, skip)) for start in starts]

@@ -1,4 +1,4 @@
-"""LLVM instructions on vectors. All arithmetic is float32; a `Storage` says what lies in memory."""
+"""LLVM instructions on vectors. All arithmetic is in float32, and a `Storage` gives the type in memory."""
 
 import math
 from collections.abc import Callable
@@ -178,7 +178,7 @@ class Vectors:
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def prefetch(self, address: ir.Value, locality: Locality = Locality.LEVEL_2) -> None:
-        """Any address is safe."""
+        """Prefetches one cache line. An invalid address does not fault."""
         signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
         function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         pointer = self.builder.inttoptr(address, I8.as_pointer())

@@ -1,4 +1,4 @@
-"""The one reader of users' prompts and texts, for training and for the benchmark."""
+"""Reads users' prompts and texts, for training and for the benchmark."""
 
 from .examples import Example, read_examples
 

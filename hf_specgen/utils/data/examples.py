@@ -86,13 +86,13 @@ def _example(record: Any, number: int) -> Example:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    """Without those that are blank."""
+    """The record's fields under normalised names, without the blank ones."""
     items = record.items() if isinstance(record, dict) else ()
     return {field_name(name): value for name, value in items if value is not None and str(value).strip()}
 
 
 def _items(value: Any, name: str) -> list[Any]:
-    """In a table, a list is a cell of JSON."""
+    """The value as a list. A CSV or TSV cell holds a list as JSON text."""
     if isinstance(value, str):
         try:
             parsed = json.loads(value)
@@ -110,9 +110,9 @@ def _message(item: Any) -> Message:
     if role is None:
         raise _BadRecord("has a message without a known role: give each a 'role' of system, user, assistant or tool")
     content = fields.get("content", fields.get("value"))
-    if isinstance(content, list):  # parts, of which only text can be used
+    if isinstance(content, list):  # a list of content parts, of which only the text is used
         content = "\n".join(part if isinstance(part, str) else str(_fields(part).get("text", "")) for part in content)
-    return role, "" if role != "user" and not content else _words(content, "content")  # a call of a tool has none
+    return role, "" if role != "user" and not content else _words(content, "content")  # a tool call has no text
 
 
 def _words(value: Any, name: str) -> str:

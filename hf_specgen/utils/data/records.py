@@ -1,4 +1,4 @@
-"""Raw records from a file or a data set, each with the place to name if it is bad."""
+"""Raw records from a file or a data set, each with its location for error messages."""
 
 import codecs
 import csv
@@ -14,7 +14,7 @@ from typing import Any
 from ..text import first_sentence
 
 Records = Iterator[tuple[str, Any]]
-MOST_ROWS = 50_000  # of a data set, which may be endless
+MOST_ROWS = 50_000  # the most rows read from a data set, since a streamed one may be endless
 _TITLE_ROWS = 10
 _SUFFIXES = ".txt, .jsonl, .json, .csv, .tsv or .parquet"
 _BETWEEN = re.compile(r"[\s,]*")
@@ -52,7 +52,8 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}, is not UTF-8 text: save the file as UTF-8.") from error
-    text = re.sub(r"\r+\n|\r", "\n", text).replace("\n\ufeff", "\n").rstrip("\x1a")  # joined files keep their marks
+    # Concatenated files can have byte-order marks in the middle.
+    text = re.sub(r"\r+\n|\r", "\n", text).replace("\n\ufeff", "\n").rstrip("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}, holds a NUL character: remove it, or save the file as UTF-8.")
@@ -66,7 +67,7 @@ def _lines(path: Path, text: str) -> Records:
 
 
 def _json(path: Path, text: str) -> Records:
-    """One list of records, or records one after another, whatever the file's name says."""
+    """Reads either one JSON list of records or a sequence of JSON records, whatever the file's suffix is."""
     is_list = re.fullmatch(r"\s*\[.*\]\s*", text, re.DOTALL) and _is_one_value(text)
     position, end = (text.index("[") + 1, text.rindex("]")) if is_list else (0, len(text))
     decoder, line, counted = json.JSONDecoder(), 1, 0
@@ -75,10 +76,10 @@ def _json(path: Path, text: str) -> Records:
         try:
             record, position = decoder.raw_decode(text, position)
         except (json.JSONDecodeError, RecursionError) as error:
-            if path.suffix.lower() == ".json":  # there, a record may span many lines
+            if path.suffix.lower() == ".json":  # in a .json file, a record may span many lines
                 line = getattr(error, "lineno", line)
             cause = getattr(error, "msg", "Nested too deeply")
-            raise ValueError(f"{path}, line {line}, is not JSON ({cause}): mend or remove that record.") from error
+            raise ValueError(f"{path}, line {line}, is not JSON ({cause}): fix or remove that record.") from error
         yield f"{path}, line {line}", record
 
 
@@ -129,7 +130,7 @@ def _find_header(text: str, fields: Collection[str]) -> tuple[int, str] | None:
     for index, line in islice(filled, _TITLE_ROWS):
         splits = {mark: next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True)) for mark in "\t,;|"}
         widths = {mark: len(cells) for mark, cells in splits.items() if set(map(field_name, cells)) & set(fields)}
-        if widths:  # a lone column falls to the tab, so its text may hold commas without quotes
+        if widths:  # with only one column the tab wins the tie, so that its text may hold unquoted commas
             return index, max(widths, key=widths.__getitem__)
     return None
 
@@ -151,7 +152,7 @@ def _dataset(name: str, config: str = "", split: str = "") -> Records:
             raise LookupError(f"its splits are {', '.join(splits)}")
         for number, row in enumerate(islice(splits[split], MOST_ROWS), start=1):
             yield f"{name}, row {number}", row
-    except Exception as error:  # `datasets` has many kinds, and so have the libraries below it
+    except Exception as error:  # `datasets` and the libraries that it uses raise many exception types
         raise OSError(
             f"Cannot read the data set {name!r} ({first_sentence(error)}): check your connection and the name, "
             "which is 'owner/name[:config[:split]]'."
