@@ -1,4 +1,4 @@
-"""Each row of a batch advances at its own pace."""
+"""In a batch, each row accepts its own number of drafted tokens in each pass."""
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""A pipeline hands the drafter on to `generate`, and the drafter keeps the score."""
+"""A pipeline passes the drafter on to `generate`. The statistics are in `drafter.stats`."""
 
 from transformers import pipeline
 

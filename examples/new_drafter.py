@@ -9,8 +9,8 @@ import hf_specgen
 
 class TrigramDrafter(hf_specgen.NextTokenDrafter):
     def suggest(self, tokens: list[int]) -> dict[int, float]:
-        followers = Counter(tokens[at] for at in range(2, len(tokens)) if tokens[at - 2 : at] == tokens[-2:])
-        return {token: count / (followers.total() + 0.5) for token, count in followers.items()}
+        counts = Counter(tokens[at] for at in range(2, len(tokens)) if tokens[at - 2 : at] == tokens[-2:])
+        return {token: count / (counts.total() + 0.5) for token, count in counts.items()}
 
 
 generator = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,4 +1,4 @@
-"""A chat of several turns, streamed. The drafter remembers earlier turns, so what they hold comes fast."""
+"""A streamed chat of several turns. The drafter remembers earlier turns, so text that repeats them is faster."""
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 

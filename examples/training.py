@@ -1,4 +1,7 @@
-"""Train a drafter on your own texts, and load it again. Real training takes far more text, or writes its own."""
+"""Train a drafter on your own texts, and load it again.
+
+Real training needs far more text. Without `data`, the model generates it.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

@@ -15,8 +15,17 @@ except ImportError:  # only Spaces have it
 
 import gradio as gr
 import pictures
+from comparison import (
+    MOST_CHARACTERS,
+    MOST_NEW_TOKENS,
+    MOST_PROMPT_TOKENS,
+    Comparison,
+    Recording,
+    encode,
+    prepare,
+    run_comparison,
+)
 from methods import METHODS, TOKENIZER
-from race import MOST_CHARACTERS, MOST_NEW_TOKENS, MOST_PROMPT_TOKENS, Lane, Race, encode, prepare, run_race
 
 MOST_WAITING = 8
 PLAIN, FAST, FIRST_METHOD = "Plain", "Speculative", next(iter(METHODS))
@@ -28,12 +37,13 @@ PROMPTS = [
 ]
 LIMITS = f"""
 Up to {MOST_CHARACTERS:,} characters ({MOST_PROMPT_TOKENS} tokens) in, and {MOST_NEW_TOKENS} tokens out.
-One race runs at a time, and {MOST_WAITING} may wait. The two sides run one after the other, so they never share cores.
+One comparison runs at a time, and up to {MOST_WAITING} more can queue.
+The two sides run one after the other, so they never share cores.
 On a CPU, the speed-up includes that of hf_specgen's kernels. No drafter keeps your text.
 """
 
 
-def race(prompt: str | None, name: str, budget: str, temperature: float, max_new_tokens: int) -> Iterator[tuple]:
+def compare(prompt: str | None, name: str, budget: str, temperature: float, max_new_tokens: int) -> Iterator[tuple]:
     try:
         inputs = encode(prompt or "")
     except ValueError as error:
@@ -43,17 +53,18 @@ def race(prompt: str | None, name: str, budget: str, temperature: float, max_new
 
 @GPU(duration=60)
 def _frames(inputs: Any, name: str, *settings: Any) -> Iterator[tuple]:
-    with closing(run_race(inputs, name, *settings)) as states:
+    with closing(run_comparison(inputs, name, *settings)) as states:
         for state in states:
-            yield _lane(PLAIN, state.plain, True), _lane(name, state.fast, state.plain.finished), *_results(state)
+            yield _panel(PLAIN, state.plain, True), _panel(name, state.fast, state.plain.finished), *_results(state)
 
 
-def _lane(title: str, lane: Lane, has_turn: bool) -> str:
-    note = f"{lane.rate:.1f} tokens/s" if lane.tokens else "getting ready" if has_turn else "waiting for its turn"
-    return pictures.lane(title, note, lane.pieces())
+def _panel(title: str, recording: Recording, has_turn: bool) -> str:
+    status = "getting ready" if has_turn else "waiting for its turn"
+    note = f"{recording.rate:.1f} tokens/s" if recording.tokens else status
+    return pictures.panel(title, note, recording.pieces())
 
 
-def _results(state: Race) -> tuple:
+def _results(state: Comparison) -> tuple:
     if state.speculation is None:
         return "", [], gr.Slider(visible=False), ""
     rounds = state.speculation.rounds
@@ -78,7 +89,7 @@ def _about(name: str) -> str:
 
 
 def _round(trees: list[str], number: Any) -> str:
-    """While someone types, `number` can be anything."""
+    """The picture of one round's tree. `number` can be empty or out of range while someone is typing it."""
     number = int(number) if isinstance(number, int | float) else 1
     return trees[max(min(number, len(trees)), 1) - 1] if trees else ""
 
@@ -94,9 +105,9 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
         temperature = gr.Slider(0, 1.5, 0, step=0.1, label="Temperature")
         length = gr.Slider(8, MOST_NEW_TOKENS, 96, step=8, label="New tokens")
     with gr.Row():
-        start, stop = gr.Button("Race", variant="primary"), gr.Button("Stop")
+        start, stop = gr.Button("Compare", variant="primary"), gr.Button("Stop")
     with gr.Row():
-        plain, fast = gr.HTML(pictures.lane(PLAIN), elem_id="plain"), gr.HTML(pictures.lane(FAST), elem_id="fast")
+        plain, fast = gr.HTML(pictures.panel(PLAIN), elem_id="plain"), gr.HTML(pictures.panel(FAST), elem_id="fast")
     figures, trees = gr.HTML(elem_id="figures"), gr.State([])
     legend = "Green tokens were drafted and accepted, grey ones were rejected, and the blue one is the model's own."
     number = gr.Slider(1, 2, step=1, label="Round", info=legend, visible=False)
@@ -104,7 +115,9 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
     gr.Markdown(LIMITS)
 
     settings, shown = [prompt, method, budget, temperature, length], [plain, fast, figures, trees, number, tree]
-    running = start.click(race, settings, shown, concurrency_limit=1, show_progress="minimal", show_progress_on=plain)
+    running = start.click(
+        compare, settings, shown, concurrency_limit=1, show_progress="minimal", show_progress_on=plain
+    )
     stop.click(lambda: gr.Info("Stopped.", duration=3), cancels=running)
     method.change(_about, method, about, queue=False, show_progress="hidden")
     number.input(
@@ -112,7 +125,7 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
     )
 
 if __name__ == "__main__":
-    if not os.environ.get("SPACES_ZERO_GPU"):  # there, only a handler has a GPU
+    if not os.environ.get("SPACES_ZERO_GPU"):  # on ZeroGPU, only a request handler has a GPU
         prepare(FIRST_METHOD)
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     demo.queue(max_size=MOST_WAITING, api_open=False)

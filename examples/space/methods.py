@@ -19,7 +19,7 @@ if (cores := os.environ.get("CPU_CORES", "")).isdecimal():  # a Space sees all c
 
 
 def _load(size: str) -> Any:
-    """In float32, where lossless methods give exactly the same text."""
+    """Loads the model in float32, in which lossless methods give exactly the same text."""
     return AutoModelForCausalLM.from_pretrained(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype="float32").to(DEVICE)
 
 
@@ -59,7 +59,7 @@ METHODS = {
         hf_specgen.EnsembleVerifier.from_pretrained(DRAFTERS / "diversed"),
     ),
 }
-LOSSY_BUDGET = 8  # a measured one would make the text follow the machine's timing
+LOSSY_BUDGET = 8  # fixed, because an automatic budget follows timing, and lossy text depends on the budget
 
 
 @cache

@@ -10,7 +10,8 @@ _TEMPLATE_MARKS = str.maketrans({mark: f"&#{ord(mark)};" for mark in "${}`\\"}) 
 CSS = """
 .answer { white-space: pre-wrap; overflow-wrap: anywhere; font-family: var(--font-mono); font-size: 13px;
   min-height: 9em; padding: 10px; border: 1px solid var(--border-color-primary); border-radius: 8px; }
-.lane h3 { margin: 0 0 6px; } .lane h3 small { font-weight: normal; margin-left: 8px; white-space: nowrap; }
+.answer-panel h3 { margin: 0 0 6px; }
+.answer-panel h3 small { font-weight: normal; margin-left: 8px; white-space: nowrap; }
 .drafted { background: #b9f0c6; color: #06280f !important; border-bottom: 2px solid #1a7f37; }
 .figures { display: flex; flex-wrap: wrap; gap: 8px 32px; } .figures b { font-size: 22px; display: block; }
 .lossy { background: #ffe1b3; color: #4d2d00 !important; padding: 6px 10px; border-radius: 8px; }
@@ -35,9 +36,9 @@ def about(text: str, lossy: bool) -> str:
     return f"<p>{escaped(text)}</p>{LOSSY * lossy}"
 
 
-def lane(title: str, note: str = "", pieces: Iterable[tuple[str, bool]] = ()) -> str:
+def panel(title: str, note: str = "", pieces: Iterable[tuple[str, bool]] = ()) -> str:
     spans = "".join(f'<span class="{"drafted" * drafted}">{escaped(text)}</span>' for text, drafted in pieces)
-    return f'<div class="lane"><h3>{title}<small>{note}</small></h3><div class="answer">{spans}</div></div>'
+    return f'<div class="answer-panel"><h3>{title}<small>{note}</small></h3><div class="answer">{spans}</div></div>'
 
 
 def figures(speedup: float | None, speculation: Any, equal: bool) -> str:
@@ -52,7 +53,7 @@ def figures(speedup: float | None, speculation: Any, equal: bool) -> str:
 
 
 def tree(labels: Sequence[str], parents: Sequence[int], path: Sequence[int], own: str) -> str:
-    """From left to right: the drafts, and after the accepted `path` the model's `own` token."""
+    """An SVG of the draft tree, from left to right. The model's `own` token follows the accepted `path`."""
     labels, parents = [*labels, own], [*parents, path[-1]]
     places = _places(parents, leading={*path, len(parents) - 1})
     kinds = {**dict.fromkeys(path, "accepted"), 0: "root", len(parents) - 1: "own"}
@@ -75,7 +76,7 @@ def tree(labels: Sequence[str], parents: Sequence[int], path: Sequence[int], own
 
 
 def _places(parents: Sequence[int], leading: set[int]) -> dict[int, tuple[int, int]]:
-    """A node is level with its first child, and the `leading` nodes come first."""
+    """Each node's coordinates. A node is on the same row as its first child, and `leading` nodes come first."""
     places: dict[int, tuple[int, int]] = {}
 
     def place(node: int, depth: int, row: int) -> int:

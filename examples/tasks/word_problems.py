@@ -14,23 +14,23 @@ THINGS = "apples books pencils marbles stickers coins cards eggs stamps shells c
 Problem = tuple[str, int]
 
 
-def gain(name: str, things: str, dice: random.Random) -> Problem:
-    first, more, verb = dice.randint(5, 40), dice.randint(2, 19), dice.choice(["buys", "finds", "gets"])
+def gain(name: str, things: str, rng: random.Random) -> Problem:
+    first, more, verb = rng.randint(5, 40), rng.randint(2, 19), rng.choice(["buys", "finds", "gets"])
     return f"{name} has {first} {things} and {verb} {more} more. How many does {name} have now?", first + more
 
 
-def loss(name: str, things: str, dice: random.Random) -> Problem:
-    left, gone, verb = dice.randint(3, 30), dice.randint(2, 12), dice.choice(["loses", "sells", "gives away"])
+def loss(name: str, things: str, rng: random.Random) -> Problem:
+    left, gone, verb = rng.randint(3, 30), rng.randint(2, 12), rng.choice(["loses", "sells", "gives away"])
     return f"{name} has {left + gone} {things} and {verb} {gone}. How many are left?", left
 
 
-def boxes(name: str, things: str, dice: random.Random) -> Problem:
-    count, each, box = dice.randint(2, 9), dice.randint(2, 12), dice.choice(["boxes", "bags"])
+def boxes(name: str, things: str, rng: random.Random) -> Problem:
+    count, each, box = rng.randint(2, 9), rng.randint(2, 12), rng.choice(["boxes", "bags"])
     return f"{name} has {count} {box} with {each} {things} each. How many {things} is that?", count * each
 
 
-def shares(name: str, things: str, dice: random.Random) -> Problem:
-    friends, each = dice.randint(2, 6), dice.randint(2, 10)
+def shares(name: str, things: str, rng: random.Random) -> Problem:
+    friends, each = rng.randint(2, 6), rng.randint(2, 10)
     return f"{name} splits {friends * each} {things} among {friends} friends. How many does each get?", each
 
 
@@ -45,11 +45,11 @@ def main() -> None:
     if taken := [path for name in FILES if (path := folder / f"{name}.jsonl").exists()]:
         parser.error(f"{taken[0]} exists: choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    dice, seen = random.Random(0), set()
+    rng, seen = random.Random(0), set()
     for file, (count, kinds) in FILES.items():
         lines: list[str] = []
         while len(lines) < count:
-            question, answer = dice.choice(kinds)(dice.choice(NAMES), dice.choice(THINGS), dice)
+            question, answer = rng.choice(kinds)(rng.choice(NAMES), rng.choice(THINGS), rng)
             if question not in seen:
                 seen.add(question)
                 lines.append(json.dumps({"system": SYSTEM, "prompt": question, "answer": answer}) + "\n")

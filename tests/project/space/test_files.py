@@ -25,7 +25,7 @@ def test_the_space_installs_what_the_package_needs():
 
 def test_text_is_neither_markup_nor_a_template():
     text = "</span><script>`${1}`{{a}}&amp;\\n"
-    for page in (pictures["lane"]("", "", [(text, True)]), pictures["about"](text, False)):
+    for page in (pictures["panel"]("", "", [(text, True)]), pictures["about"](text, False)):
         assert "".join(ElementTree.fromstring(page).itertext()) == text
         assert not set("${}`\\") & set(page)
 

@@ -62,11 +62,11 @@ def start(page, prompt, method="Retrieval", tokens=16):
     page.get_by_label("Prompt").fill(prompt)
     page.get_by_label(method).check()
     page.get_by_label("number input for New tokens").fill(str(tokens))
-    page.get_by_role("button", name="Race").click()
+    page.get_by_role("button", name="Compare").click()
 
 
 def finish(page, *arguments, **options):
-    """Races, checks the colours against the counts, and returns the figures."""
+    """Runs a comparison, checks the colours against the counts, and returns the figures."""
     page.locator(".figures").evaluate_all("earlier => earlier.forEach(one => one.className = '')")
     start(page, *arguments, **options)
     expect(page.locator(".figures")).to_be_visible(timeout=PATIENCE)

@@ -1,4 +1,4 @@
-"""Runs plain and speculative decoding one after the other, and notes each token as it comes."""
+"""Runs plain and speculative decoding one after the other, and records when each token arrives."""
 
 import random
 import threading
@@ -14,7 +14,7 @@ from methods import DEVICE, METHODS, TOKENIZER, warm_drafter
 
 MOST_CHARACTERS, MOST_PROMPT_TOKENS, MOST_NEW_TOKENS = 1000, 400, 128
 REFRESH_SECONDS = 0.25
-_worker = ThreadPoolExecutor(1)  # so that no two calls share cores, even while a stopped one winds down
+_worker = ThreadPoolExecutor(1)  # one thread, so that calls never share cores, even while a stopped call is ending
 
 
 class Stopped(Exception):
@@ -22,18 +22,18 @@ class Stopped(Exception):
 
 
 @dataclass
-class Lane:
-    """One call of `generate`. It is that call's streamer, too."""
+class Recording:
+    """The streamer of one `generate` call, which records its tokens and passes."""
 
     stop: threading.Event
-    tokens: list[tuple[int, int, float]] = field(default_factory=list)  # each with its pass and its time
+    tokens: list[tuple[int, int, float]] = field(default_factory=list)  # (token, pass number, time)
     passes: int = 0
     finished: bool = False
 
     def put(self, value: torch.Tensor) -> None:
         if self.stop.is_set():
             raise Stopped
-        if self.passes:  # the prompt comes first
+        if self.passes:  # the first call, before any pass, holds the prompt
             self.tokens.append((int(value), self.passes, perf_counter()))
 
     def end(self) -> None:
@@ -53,7 +53,7 @@ class Lane:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
 
     def pieces(self) -> Iterator[tuple[str, bool]]:
-        """Each token's text, and whether it was drafted: all in a pass were, but the last."""
+        """Each token's text, and whether it was drafted. All tokens of a pass but the last are accepted drafts."""
         waiting: list[int] = []
         for (token, own, _), (_, following, _) in pairwise([*self.tokens, (0, 0, 0.0)]):
             waiting.append(token)
@@ -66,9 +66,9 @@ class Lane:
 
 
 @dataclass
-class Race:
-    plain: Lane
-    fast: Lane
+class Comparison:
+    plain: Recording
+    fast: Recording
     speculation: Any = None  # once both have finished
 
 
@@ -84,32 +84,36 @@ def encode(prompt: str) -> Any:
     return inputs
 
 
-def run_race(inputs: Any, name: str, budget: int | None, temperature: float, max_new_tokens: int) -> Iterator[Race]:
-    """Yields the race as it goes. Closing the iterator stops it."""
+def run_comparison(
+    inputs: Any, name: str, budget: int | None, temperature: float, max_new_tokens: int
+) -> Iterator[Comparison]:
+    """Yields the comparison's state at intervals while it runs. Closing the iterator stops it."""
     method, stop, seed = METHODS[name], threading.Event(), random.getrandbits(32)
-    race = Race(Lane(stop), Lane(stop))
+    comparison = Comparison(Recording(stop), Recording(stop))
     sampling = {"do_sample": True, "temperature": temperature} if temperature > 0.01 else {"do_sample": False}
 
-    def generate(lane: Lane, **extra: Any) -> Any:
+    def generate(recording: Recording, **extra: Any) -> Any:
         torch.manual_seed(seed)  # the same for both, so that sampled texts are equal too
-        with method.model.register_forward_hook(lane.count_pass):
+        with method.model.register_forward_hook(recording.count_pass):
             return method.model.generate(
-                **inputs.to(DEVICE), **sampling, max_new_tokens=max_new_tokens, streamer=lane, **extra
+                **inputs.to(DEVICE), **sampling, max_new_tokens=max_new_tokens, streamer=recording, **extra
             )
 
     def both() -> Any:
         drafter = warm_drafter(name, budget)
-        generate(race.plain)
-        output = generate(race.fast, assistant_model=drafter, verifier=method.verifier, return_dict_in_generate=True)
+        generate(comparison.plain)
+        output = generate(
+            comparison.fast, assistant_model=drafter, verifier=method.verifier, return_dict_in_generate=True
+        )
         return output.speculation
 
     job = _worker.submit(both)
     try:
         while not job.done():
-            yield race
+            yield comparison
             wait([job], REFRESH_SECONDS)
-        race.speculation = job.result()
-        yield race
+        comparison.speculation = job.result()
+        yield comparison
     finally:
         stop.set()
 
