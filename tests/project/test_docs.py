@@ -56,10 +56,7 @@ def test_python_runs(page, prelude, tmp_path, monkeypatch, request):
 @each("page", [page for page in PAGES if any("hf-specgen " in code for code in blocks(page, "sh"))])
 def test_commands_parse(page, tmp_path):
     """A shell expands them. It finds no program, so none runs."""
-    stand_ins = (
-        r"""hf-specgen() { printf '%s\t' "$@"; echo; }; command_not_found_handle() { :; }; """
-        "M=model ALL=all SHORT=short R=folder E=folder F=folder H=folder"
-    )
+    stand_ins = r"""hf-specgen() { printf '%s\t' "$@"; echo; }; command_not_found_handle() { :; }"""
     command = [shutil.which("bash"), "-euc", "\n".join([stand_ins, *blocks(page, "sh")])]
     done = subprocess.run(
         command, env={"PATH": str(tmp_path)}, cwd=tmp_path, capture_output=True, text=True, check=True
