@@ -118,7 +118,7 @@ def _run(call: generate_call.Call, engine: Engine, verifier: Verifier, stats: Sp
 def _callers_level() -> int:
     """The `stacklevel` of the user's own line, which lies beyond frames of several libraries."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (__package__, "transformers", "torch"):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("hf_specgen", "transformers", "torch"):
         level, frame = level + 1, frame.f_back
     return level
 

@@ -13,9 +13,9 @@ class DraftBudget:
     min_probs: Sequence[float]  # the n-th likeliest draft is worth scoring only above the n-th of these
     depth: int
     branches: bool = True
+    end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
     tokens_per_second: float = 0.0  # what a second of drafting costs; 0 if the user fixed the budget
     tree_costs: Sequence[float] = ()  # of scoring a tree of 1, 2, ... nodes; empty if the user fixed the budget
-    end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
 
     @classmethod
     def fixed(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "DraftBudget":

@@ -45,8 +45,8 @@ class History:
         return self.passes_since_pair >= min(2 ** (len(self.exponents) // 2 + 1), 64)
 
     def allows_drafting(self, is_drafting: bool) -> bool:
-        """A drafter that is gaining time may go into debt to read a prompt, and then goes on to earn that back."""
-        return self.credit >= 0 or (self.speedup > 1 and (is_drafting or self.credit > -MOST_DEBT))
+        """A drafter that is not losing time may go into debt to read a prompt, and then goes on to earn that back."""
+        return self.credit >= 0 or (self.speedup > 1 - RETRY_SHARE and (is_drafting or self.credit > -MOST_DEBT))
 
     def record_pass(self, this: tuple[int, float], previous: tuple[int, float] | None) -> None:
         """Each is a pass's tokens, and its time over the calibrated time. Neighbours see the same load."""

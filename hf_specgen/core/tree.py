@@ -86,6 +86,8 @@ class Tree:
 
     def likeliest(self, count: int) -> "Tree":
         """The `count` likeliest nodes, likeliest first, so that `first` cuts the result well."""
+        if len(self) == 1:
+            return self
         order = sorted(range(1, len(self)), key=lambda node: -self.chances[node])
         return self._rebuilt(order[: count - 1])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from time import perf_counter
 from typing import Self
 
@@ -102,7 +101,7 @@ class Engine:
         branches = self._proposer.branches and self.batch.branches
         budgets = self._scheduler.budgets([self._limits(group) for group in groups], branches)
         return {
-            sequence.key: replace(budget, end_tokens=sequence.sampler.end_tokens)
+            sequence.key: budget
             for group, budget in zip(groups, budgets, strict=True)
             if budget is not None
             for sequence in group
@@ -113,7 +112,7 @@ class Engine:
         # No token is scored that plain decoding could not reach, since the model may have no position for it.
         depth = min(remaining - 1, *(one.max_depth for one in group))
         context, nodes = sum(map(self.batch.length, keys)), min(map(self.batch.max_nodes, keys))
-        return Limits(len(group), context, nodes, depth, remaining)
+        return Limits(len(group), context, nodes, depth, remaining, group[0].sampler.end_tokens)
 
     def _propose(self, groups: list[Group], budgets: Mapping[int, DraftBudget] | None) -> dict[int, Tree]:
         if not budgets:

@@ -11,8 +11,6 @@ from ..core.draft_budget import DraftBudget
 from ..core.history import History
 from ..core.tree import Tree
 
-# A sequence's drafts may be cheaper than their share of the pass, since other sequences may offer fewer.
-BATCH_DISCOUNT = 0.7
 OVERTAKING = 0.5  # how far rows may still change places, in tokens for each root of a remaining token
 Floats = NDArray[np.float64]
 
@@ -25,6 +23,7 @@ class Limits(NamedTuple):
     max_nodes: int
     max_depth: int
     remaining: int  # tokens until its maximum length
+    end_tokens: frozenset[int] = frozenset()
 
 
 class Timing(NamedTuple):
@@ -47,7 +46,7 @@ class Scheduler:
     def budgets(self, groups: Sequence[Limits], branches: bool) -> list[DraftBudget | None]:
         """None for a group that gets no drafts."""
         return [
-            DraftBudget.fixed(min(group.max_nodes, self.nodes), group.max_depth, branches)
+            DraftBudget([0.0] * (min(group.max_nodes, self.nodes) - 1), group.max_depth, branches, group.end_tokens)
             if self.ever_drafts and _has_room(group)
             else None
             for group in groups
@@ -88,24 +87,38 @@ class MeasuredScheduler(Scheduler):
         self._calibrated = self._cost.by_drafts(rows * (self.nodes - 1), rows, context)
         seconds = self._calibrated * np.arange(rows, rows * self.nodes + 1) ** history.exponent
         self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]  # fewer tokens never cost more
-        rate = max(history.speedup, 1.0) * rows / self._seconds[0]
-        self._costs, self._values = rate * self._seconds, self._token_values(groups)
 
         self._is_drafting = any(map(_has_room, groups)) and history.allows_drafting(self._is_drafting)
         is_large = self._last_pass is not None and self._last_pass[0] >= 2 * rows
         self._has_drafts = self._is_drafting and not (is_large and history.needs_plain_pass)
         if not self._has_drafts:
             return [None] * len(groups)
-        tree_costs = self._costs[::rows] / rows  # if every row had a tree of that size
-        min_probs = _least_slopes(tree_costs) * (1.0 if rows == 1 else BATCH_DISCOUNT)
+        rate = max(history.speedup, 1.0) * rows / self._seconds[0]
+        self._costs, self._values = rate * self._seconds, self._token_values(groups)
+        return self._share_out(groups, branches, float(rate / self._slowdown))
+
+    def _share_out(
+        self, groups: Sequence[Limits], branches: bool, tokens_per_second: float
+    ) -> list[DraftBudget | None]:
+        """Each group's drafts are costed as if every row offered as many. `cut` later counts what they did offer."""
+        rows = self._total_rows
+        tree_costs = self._costs[::rows] / rows
+        min_probs = _least_slopes(tree_costs)
+        if rows > 1 and not self._is_padded:  # if only a few rows offer any, those may be cheaper
+            cheapest = ((self._costs[1:rows] - self._costs[0]) / np.arange(1, rows)).min()
+            min_probs[:rows] = np.minimum(min_probs[:rows], cheapest)
+        elif rows > 1:  # a row's node is free if another row needs a pass of that size anyway
+            min_probs /= 2
         # A padded pass holds trees of one size, so they must all fit every row.
-        shared = min(group.max_nodes for group in groups) if self._is_padded else self.nodes
+        shared = min(self.nodes, *(group.max_nodes for group in groups)) if self._is_padded else self.nodes
         budgets: list[DraftBudget | None] = []
         for group, value in zip(groups, self._values, strict=True):
+            if not _has_room(group) or min_probs[0] >= value:
+                budgets.append(None)
+                continue
             nodes = min(group.max_nodes, shared)
-            own_probs, own_costs = (min_probs[: nodes - 1] / value).tolist(), (tree_costs[:nodes] / value).tolist()
-            budget = DraftBudget(own_probs, group.max_depth, branches, rate / self._slowdown, own_costs)
-            budgets.append(budget if _has_room(group) else None)
+            probs, costs = (min_probs[: nodes - 1] / value).tolist(), (tree_costs[:nodes] / value).tolist()
+            budgets.append(DraftBudget(probs, group.max_depth, branches, group.end_tokens, tokens_per_second, costs))
         return budgets
 
     def _token_values(self, groups: Sequence[Limits]) -> list[float]:
@@ -125,8 +138,9 @@ class MeasuredScheduler(Scheduler):
 
     def cut(self, trees: Sequence[Sequence[Tree]]) -> list[int]:
         """Sorts the nodes of all sequences by their expected gain, and keeps as many as give the most profit."""
+        if (most := max(len(tree) for own in trees for tree in own)) == 1:
+            return [1] * len(trees)
         if self._is_padded:
-            most = max(len(tree) for own in trees for tree in own)
             gains = sum(len(own) * _expected_gains(own, most) for own in trees)
             return [int(np.argmax(np.cumsum(gains) - self._costs[:: self._total_rows][:most])) + 1] * len(trees)
         # A sampled tree cannot be cut. Its size was chosen before its tokens were.

@@ -149,8 +149,8 @@ class FlatBatch(Batch):
     def run(self, work: Mapping[int, Nodes], chunks: Mapping[int, int] | None = None) -> PassOutput:
         """A key that is in both reads the rest of its prompt, and then its tree, which must be a lone root."""
         chunks = chunks or {}
-        segments = self._segments(work, chunks)
-        inputs, attention = self._prepare(segments)
+        segments = self.segments(work, chunks)
+        inputs, attention = self.prepare(segments)
         self.layer_passes += self.layer_count
         # A pass with chunks holds no drafts, so its size does not depend on timing anyway.
         with self.operators.running(self.batch_invariant and not chunks), attention.running():
@@ -163,7 +163,7 @@ class FlatBatch(Batch):
     def _forward(self, inputs: dict[str, Any]) -> Any:
         return self.model(**inputs)
 
-    def _segments(self, work: Mapping[int, Nodes], chunks: Mapping[int, int]) -> list[Segment]:
+    def segments(self, work: Mapping[int, Nodes], chunks: Mapping[int, int]) -> list[Segment]:
         segments = [
             Segment.of_nodes(key, self._rows[key].length, *nodes) for key, nodes in work.items() if key not in chunks
         ]
@@ -172,7 +172,7 @@ class FlatBatch(Batch):
             segments.append(Segment.of_chunk(key, row.length, row.unread[:count] + root, len(root)))
         return sorted(segments, key=lambda segment: segment.is_long_chunk)
 
-    def _prepare(self, segments: list[Segment]) -> tuple[dict[str, Any], FlatAttention]:
+    def prepare(self, segments: list[Segment]) -> tuple[dict[str, Any], FlatAttention]:
         """All that the host does for a pass."""
         self._reserve(segments)
         tokens = [token for segment in segments for token in segment.tokens]

@@ -151,6 +151,7 @@ class ModelRunner:
             kind = self._kind_for(call)
         except Exception as obstacle:  # some models cannot even prepare a call from text alone
             return str(obstacle)
+        self._batch(kind, call).close()  # loads the kernels, even if the probe's result came from the disk cache
         if timed:
             self.pass_cost(kind, call)
         return None

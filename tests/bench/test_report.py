@@ -22,6 +22,7 @@ def test_the_summary_pools_tokens_and_time():
         "calls": 2,
         "tokens": 42,
         "tokens_per_pass": 2.0,
+        "tokens_per_row_pass": 2.0,
         "decoding_rate": 2.0,
         "first_token_seconds": 1.0,
         "whole_call_rate": pytest.approx(42 / 22),

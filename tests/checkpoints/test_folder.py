@@ -36,7 +36,7 @@ def test_a_loaded_drafter_knows_what_the_saved_one_did_and_resets_to_it(llama, t
     drafter.save_pretrained(tmp_path)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["README.md", "config.json", "drafter.safetensors"]
     loaded = load_drafter(llama, tmp_path, budget=8)
-    assert (type(loaded), loaded.exit_layer) == (type(drafter), drafter.exit_layer)
+    assert (type(loaded), getattr(loaded, "exit_layer", None)) == (type(drafter), options.get("exit_layer"))
     for name, tensor in drafter.contents().tensors.items():
         assert name == "frequent" or torch.equal(loaded.contents().tensors[name], tensor)
     first = offered(llama, loaded)

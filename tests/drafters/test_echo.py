@@ -107,7 +107,10 @@ def test_reranking_gains_from_good_early_layers_and_survives_bad_ones(llama):
 
 
 def test_the_policy_takes_steps_that_pay_and_tries_again_after_stopping():
-    probabilities, budget = [1.0, 0.6, 0.3, 0.01], DraftBudget([0.0] * 3, 8, True, 10.0, [2.0, 2.1, 2.2, 2.6])
+    probabilities, budget = (
+        [1.0, 0.6, 0.3, 0.01],
+        DraftBudget([0.0] * 3, 8, tokens_per_second=10.0, tree_costs=[2.0, 2.1, 2.2, 2.6]),
+    )
     policy = InnerLoopPolicy(relative_cost=0.3)
     assert policy.best_width(probabilities, budget) == 3
     for _ in range(8):

@@ -126,7 +126,7 @@ def test_the_commands_train_a_head_and_chart_it(model_folder, task, tmp_path, ca
     lossless, none, learned, matched = report["verifiers"].values()
     assert (lossless["lossless"], none["lossless"], none["acceptance"]) == (True, False, pytest.approx(1))
     assert lossless["reward_interval"][1] < none["reward_interval"][0] <= none["reward"]
-    assert (lossless["problems"], none["tokens_per_pass"]) == (24, 8 / 3)
+    assert (lossless["problems"], none["tokens_per_pass"]) == (24, 8 / 2)
     assert matched["acceptance"] == pytest.approx(learned["acceptance"], abs=0.05)
     assert "(lossy)" in capsys.readouterr().out
     assert "<svg" in (tmp_path / "a.svg").read_text()

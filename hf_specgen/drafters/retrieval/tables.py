@@ -1,7 +1,6 @@
 """What followed each short context: in the text, and in the target's predictions."""
 
 import copy
-import heapq
 from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
@@ -88,6 +87,9 @@ class FrequentTokens:
 
     def add(self, tokens: list[int] | dict[int, int]) -> None:
         self.counts.update(tokens)
-        top = heapq.nlargest(self._keep, {*self.prediction[0], *tokens}, key=lambda token: (self.counts[token], token))
-        total = sum(self.counts[token] for token in top)
-        self.prediction = (tuple(top), tuple(self.counts[token] / total for token in top))
+        top, counts = self.prediction[0], self.counts
+        if len(top) == self._keep and all(counts[token] < counts[top[-1]] for token in tokens):
+            return
+        best = sorted([(counts[token], token) for token in {*top, *tokens}], reverse=True)[: self._keep]
+        total = sum([count for count, _ in best])
+        self.prediction = as_top_k([(token, count / total) for count, token in best])
