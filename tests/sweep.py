@@ -15,6 +15,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_specgen
+from hf_specgen.runner import ModelRunner
+from hf_specgen.runner.flat_batch import FlatBatch
 from hf_specgen.utils.files import write_atomically
 
 from .support.scripted import ScriptedDrafter
@@ -26,13 +28,13 @@ NEW_TOKENS = 24
 
 
 class Result(NamedTuple):
-    mode: str  # trees, chains, plain, differs or unbuilt
+    mode: str  # flat, trees, chains, plain, differs or unbuilt
     detail: str = ""
 
 
 def check(model_type):
     options = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "use_cache": True}
-    alone, batch = random_prompts([5]), random_prompts([13, 7, 10])
+    alone, long, batch = random_prompts([5]), random_prompts([40]), random_prompts([13, 7, 10])
     try:
         model = tiny_model(model_type)
         expected = model.generate(**alone, **options, output_logits=True)
@@ -54,7 +56,12 @@ def check(model_type):
     except Exception:  # the model takes no padded batch
         batched = None
     try:
+        long_expected = model.generate(**long, **options, output_logits=True)
+    except Exception:  # it has too few positions
+        long, long_expected = alone, expected
+    try:
         found = speculate(alone, expected, output_logits=True)
+        speculate(long, long_expected, output_logits=True)
         speculate(alone, expected, hf_specgen.load_drafter(model, budget=8))
         if batched is not None:
             speculate(batch, batched)
@@ -65,7 +72,7 @@ def check(model_type):
     if found.fallback:
         return Result("plain", found.fallback.replace(type(model).__name__, "it"))
     trees = any(len(set(one.trees[0].parents)) < len(one.trees[0]) for one in found.rounds)
-    return Result("trees" if trees else "chains")
+    return Result("flat" if ModelRunner.of(model).supports(FlatBatch) else "trees" if trees else "chains")
 
 
 def page(results):
@@ -74,11 +81,12 @@ def page(results):
         groups[result.mode, result.detail if result.mode == "plain" else ""].append(model_type)
     count = {
         mode: sum(result.mode == mode for result in results.values())
-        for mode in ("trees", "chains", "plain", "differs")
+        for mode in ("flat", "trees", "chains", "plain", "differs")
     }
-    swept, speculate = sum(count.values()), count["trees"] + count["chains"]
+    swept, speculate = sum(count.values()), count["flat"] + count["trees"] + count["chains"]
     labels = {
-        "trees": "Trees",
+        "flat": "Flat trees",
+        "trees": "Padded trees",
         "chains": "Chains",
         "plain": "Plain",
         "differs": "**Differs**",
@@ -97,8 +105,9 @@ with plain `generate`, alone and in a padded batch.
 Of the {swept} model types swept, {speculate} speculate ({speculate / swept:.0%}),
 {count["plain"]} run plain and {count["differs"]} differ.
 
-The library holds no such list: it [tries each model](architecture.md#what-a-model-can-do) when it first meets it. A
-published model may do better than its tiny twin, for example when its window is longer than your text.
+The library holds no such list. It [probes each model](architecture.md#what-a-model-can-do) on first use, and gives it
+the fastest [kind of pass](architecture.md#kinds-of-pass) that reproduces its logits. A published model may do better
+than its tiny copy here, for example when its attention window is longer than your text.
 
 | Result | Count | Model types |
 |---|---|---|

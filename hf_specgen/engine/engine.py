@@ -55,6 +55,8 @@ class Engine:
     @torch.no_grad()
     def step(self) -> Round:
         """One pass of the model. Returns what each sequence gained, by its key."""
+        if self.is_idle:
+            return Round({}, {}, {})
         chunks, groups = self._next_chunks()
         start = perf_counter()
         budgets = self._budgets(groups)

@@ -146,6 +146,7 @@ class FlatBatch(Batch):
         while chunks := take_chunks({key: self.unread(key) for key in tokens}, PREFILL_TOKENS):
             self.run({}, chunks)
 
+    @torch.no_grad()
     def run(self, work: Mapping[int, Nodes], chunks: Mapping[int, int] | None = None) -> PassOutput:
         """A key that is in both reads the rest of its prompt, and then its tree, which must be a lone root."""
         chunks = chunks or {}

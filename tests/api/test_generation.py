@@ -92,8 +92,12 @@ def test_verifier_names(llama):
         llama.generate(**options, verifier="best")
 
 
-def test_importing_the_package_does_not_import_numba():
-    subprocess.run([sys.executable, "-c", "import sys, hf_specgen; assert 'numba' not in sys.modules"], check=True)
+def test_importing_the_package_imports_neither_numba_nor_the_trainer():
+    code = (
+        "import sys, hf_specgen; assert not {'numba', 'hf_specgen.training'} & set(sys.modules);"
+        "from hf_specgen import *; assert train is hf_specgen.train and 'train' in dir(hf_specgen)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("obstacle", [{"num_beams": 2}, {"use_cache": False}])

@@ -35,6 +35,7 @@ def assert_same_and_accepted(model, drafter, least, **arguments):
 
 @pytest.mark.parametrize("budget", [None, 16])
 @pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.slow
 def test_float32_gives_the_same_tokens(smol, sample, budget):
     model, _, arguments = smol
     assert_same_and_accepted(
@@ -42,6 +43,7 @@ def test_float32_gives_the_same_tokens(smol, sample, budget):
     )
 
 
+@pytest.mark.slow
 def test_the_example_networks_are_accepted(smol):
     model, tokenizer, _ = smol
     messages = [{"role": "user", "content": "How can I sleep better?"}]  # networks are poor at copying
@@ -60,6 +62,7 @@ def test_bfloat16_differs_only_at_near_ties(smol):
     assert (logits.amax(-1) - logits.gather(1, output[0, start:, None])[:, 0]).max() < 0.5
 
 
+@pytest.mark.slow
 def test_gpt2_drafts_for_smollm2_again_and_again(smol):
     model, _, arguments = smol
     drafter = load_drafter(model, "openai-community/gpt2", budget=6)
@@ -69,6 +72,7 @@ def test_gpt2_drafts_for_smollm2_again_and_again(smol):
 
 
 @pytest.mark.parametrize("source", ["retrieval", "google/flan-t5-small"])
+@pytest.mark.slow
 def test_flan_t5(source):
     model, tokenizer = load("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM)
     inputs = tokenizer(f"Fix the grammar: {STORY}", return_tensors="pt")
@@ -77,6 +81,7 @@ def test_flan_t5(source):
 
 @pytest.mark.parametrize("source", ["retrieval", "openai/whisper-tiny"])
 @pytest.mark.parametrize("loudness", [0.0, 0.3])
+@pytest.mark.slow
 def test_whisper(source, loudness):
     model, _ = load("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq)
     seconds = torch.arange(48000) / 16000

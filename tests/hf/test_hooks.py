@@ -67,3 +67,22 @@ def test_a_hook_that_only_looks_sees_its_own_module_and_only_real_passes(name):
         model.generate(**PROMPT, max_new_tokens=20, assistant_model=drafter)
     assert seen == [model.get_submodule(name)] * drafter.stats.passes
     assert drafter.stats.accepted > 10
+
+
+@pytest.mark.parametrize("start", [0, 3])
+def test_a_hook_on_the_whole_model_that_steers_a_batch_from_the_start_or_later(start):
+    model, options = tiny_model(), {**random_prompts([12, 5]), "max_new_tokens": 20}
+    drafter = load_drafter(model, budget=1)
+
+    calls = []
+    model.register_forward_hook(lambda *own: calls.append(1) or (on_logits(*own) if len(calls) > start else None))
+    expected = model.generate(**options)
+    calls.clear()
+    with pytest.warns(FallbackWarning):
+        assert torch.equal(model.generate(**options, assistant_model=drafter), expected)
+
+
+def test_a_hook_that_reads_a_row_by_its_index_gets_padded_passes():
+    model, seen = tiny_model(), []
+    model.register_forward_hook(lambda _module, _args, outputs: seen.append(outputs.logits[1]))
+    Oracle("scripted").check(model, random_prompts([12, 5]), output_scores=True)

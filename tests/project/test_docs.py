@@ -22,12 +22,16 @@ def blocks(page, language):
     return [code for excuse, code in found if not excuse]
 
 
-def each(name, paths):
-    return pytest.mark.parametrize(name, paths, ids=lambda path: str(path.relative_to(ROOT)))
+def each(name, paths, quick=None):
+    """If one file is named as `quick`, the others are slow tests."""
+    marks = {path: [] if quick in (None, path.name) else pytest.mark.slow for path in paths}
+    return pytest.mark.parametrize(
+        name, [pytest.param(path, marks=marks[path], id=str(path.relative_to(ROOT))) for path in paths]
+    )
 
 
 @pytest.mark.real
-@each("script", SCRIPTS)
+@each("script", SCRIPTS, quick="quick_start.py")
 def test_examples_run(script, capsys):
     runpy.run_path(str(script))
     assert float(re.search(r"([\d.]+) tokens per pass", capsys.readouterr().out)[1]) >= 1
@@ -41,7 +45,7 @@ def prelude():
 
 
 @pytest.mark.real
-@each("page", [page for page in PAGES if blocks(page, "python") and page.name != "choosing.md"])
+@each("page", [page for page in PAGES if blocks(page, "python") and page.name != "choosing.md"], quick="README.md")
 def test_python_runs(page, prelude, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")

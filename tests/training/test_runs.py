@@ -83,7 +83,12 @@ def test_held_out_prompts_are_never_trained_on():
 
 
 @pytest.mark.parametrize(
-    ("method", "more"), [("echo", []), ("echo", ["--layerskip"]), ("dels", ["--dflash", "DFLASH"])]
+    ("method", "more"),
+    [
+        ("echo", []),
+        pytest.param("echo", ["--layerskip"], marks=pytest.mark.slow),
+        pytest.param("dels", ["--dflash", "DFLASH"], marks=pytest.mark.slow),
+    ],
 )
 def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, method, more):
     if "DFLASH" in more:

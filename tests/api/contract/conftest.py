@@ -6,8 +6,11 @@ from ...support.oracle import DRAFTERS, Oracle
 
 
 def pytest_generate_tests(metafunc):
+    """Most cases check the engine, for which one drafter is enough. With the others they are slow tests."""
     if "oracle" in metafunc.fixturenames:
-        metafunc.parametrize("oracle", metafunc.config.getoption("drafter") or DRAFTERS, indirect=True)
+        quick = DRAFTERS if metafunc.definition.get_closest_marker("every_drafter") else ["scripted"]
+        names = [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in DRAFTERS]
+        metafunc.parametrize("oracle", metafunc.config.getoption("drafter") or names, indirect=True)
 
 
 @pytest.fixture(scope="module")

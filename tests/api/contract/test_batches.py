@@ -21,11 +21,13 @@ def ends(texts):
     return [texts[0][4], texts[2][13]]
 
 
+@pytest.mark.every_drafter
 def test_left_padding(oracle, llama):
     assert oracle.check(llama, BATCH, repetition_penalty=1.1).speculation.tokens == 4 * 24
 
 
 @pytest.mark.parametrize("in_step", [{}, {"output_scores": True, "output_hidden_states": True}])
+@pytest.mark.every_drafter
 def test_rows_that_end_at_different_times(oracle, llama, ends, in_step):
     output = oracle.check(llama, BATCH, eos_token_id=ends, **in_step)
     assert output.sequences[0, -1] == 0

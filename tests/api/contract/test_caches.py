@@ -38,6 +38,7 @@ def test_three_turns_on_one_cache(oracle, model_type, kind, lengths):
     assert torch.equal(third.sequences, model.generate(**{**next_turn(second), CACHE: None}, **options).sequences)
 
 
+@pytest.mark.every_drafter
 def test_a_cache_passed_with_only_the_new_tokens(oracle, llama):
     def arguments():
         cache = llama(PROMPT["input_ids"][:, :4], use_cache=True)[CACHE]

@@ -24,10 +24,12 @@ def test_inputs(oracle, llama, name):
 
 
 @pytest.mark.parametrize("ids", [{}, {"input_ids": IDS}])
+@pytest.mark.every_drafter
 def test_embeddings(oracle, llama, ids):
     oracle.check(llama, {**ids, "inputs_embeds": llama.get_input_embeddings()(IDS).detach()}, max_new_tokens=48)
 
 
+@pytest.mark.every_drafter
 def test_placeholder_ids_are_never_drafted(oracle, llama):
     ids = torch.tensor([[5, -200, -200, -200, 500, 500, 500, 7, -200, 7, 500, 7]])
     oracle.check(llama, {"input_ids": ids, "inputs_embeds": llama.get_input_embeddings()(IDS).detach()}, accepts=False)
@@ -95,6 +97,7 @@ def test_other_modes_run_plain_with_the_reason(oracle, llama, options, reason):
     assert (stats.tokens, stats.drafted) == (24, 0)
 
 
+@pytest.mark.every_drafter
 def test_num_assistant_tokens_caps_the_depth(oracle, llama):
     rounds = oracle.check(llama, PROMPT, num_assistant_tokens=2).speculation.rounds
     assert max(max(one.trees[0].depths) for one in rounds) == 2

@@ -33,6 +33,7 @@ def test_options_give_the_same_tokens_and_scores(oracle, llama, name):
     oracle.check(llama, PROMPT, **OPTIONS[name], max_new_tokens=40, output_scores=True, output_logits=True)
 
 
+@pytest.mark.every_drafter
 def test_sampling_defaults_come_from_the_model(oracle):
     model = tiny_model()
     greedy = model.generate(**PROMPT, max_new_tokens=24)

@@ -54,6 +54,7 @@ def test_max_time_stops_inside_an_accepted_run(oracle, llama, text, monkeypatch)
     assert oracle.check(llama, arguments, max_time=10.5).speculation.tokens == 11
 
 
+@pytest.mark.every_drafter
 def test_stop_strings(oracle, llama, text, tokenizer):
     output = oracle.check(llama, PROMPT, stop_strings=[tokenizer.decode(text[12:14])], tokenizer=tokenizer)
     assert output.speculation.tokens == 14

@@ -60,6 +60,7 @@ def test_an_adapter_for_each_row():
         assert torch.equal(model.generate(**batch, **names, assistant_model=drafter), model.generate(**batch, **names))
 
 
+@pytest.mark.every_drafter
 def test_inference_mode_on_and_then_off(oracle):
     model = tiny_model()
     with torch.inference_mode():
@@ -75,6 +76,7 @@ def test_a_compiled_forward(name):
     torch.compiler.reset()
 
 
+@pytest.mark.every_drafter
 def test_copies_of_a_used_model_and_drafter(oracle, tmp_path):
     model = tiny_model()
     expected = model.generate(**PROMPT, max_new_tokens=20)

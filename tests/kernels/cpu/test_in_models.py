@@ -27,7 +27,10 @@ def launches(monkeypatch, tmp_path):
     return seen
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.05), (torch.bfloat16, 0.3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 1e-4), pytest.param(torch.float16, 0.05, marks=pytest.mark.slow), (torch.bfloat16, 0.3)],
+)
 def test_the_kernels_run_and_give_the_models_logits(launches, dtype, tolerance):
     model = tiny_model(head_dim=64).to(dtype)
     drafter = load_drafter(model, budget=6)

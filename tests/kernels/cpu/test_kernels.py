@@ -12,7 +12,14 @@ from hf_specgen.kernels.samples import Heads, Sample
 from ...support.tiny import tiny_model
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-every_variant = pytest.mark.parametrize(("dtype", "lanes"), [(dtype, lanes) for dtype in DTYPES for lanes in (8, 16)])
+# Each variant takes seconds to compile. The quick ones cover every type and both register widths.
+QUICK = {(torch.float32, 8), (torch.bfloat16, 8), (torch.float16, 16)}
+VARIANTS = {
+    (dtype, lanes): [] if (dtype, lanes) in QUICK else pytest.mark.slow for dtype in DTYPES for lanes in (8, 16)
+}
+every_variant = pytest.mark.parametrize(
+    ("dtype", "lanes"), [pytest.param(*key, marks=own) for key, own in VARIANTS.items()]
+)
 shared_fixture = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
@@ -31,7 +38,7 @@ needs_dot = pytest.mark.skipif(not host.has_bfloat16_dot(), reason="needs AVX512
 @pytest.mark.parametrize(
     ("dtype", "variant"),
     [
-        *((dtype, {"lanes": lanes}) for dtype in DTYPES for lanes in (8, 16)),
+        *(pytest.param(dtype, {"lanes": lanes}, marks=own) for (dtype, lanes), own in VARIANTS.items()),
         pytest.param(torch.bfloat16, {"lanes": 16, "paired": True}, marks=needs_dot),
     ],
 )

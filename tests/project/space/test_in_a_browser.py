@@ -18,7 +18,11 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 APP = Path(__file__).parents[3] / "examples" / "space" / "app.py"
 TRAP = "<img src=x onerror=alert(1)> ${7*7} {{7}}"
 PATIENCE = 180_000  # milliseconds: kernels may have to be compiled
-pytestmark = [pytest.mark.real, pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")]
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH"),
+]
 
 
 @pytest.fixture
