@@ -13,4 +13,4 @@ drafter = hf_specgen.load_drafter(model)
 output = model.generate(**inputs, assistant_model=drafter, max_new_tokens=32)
 
 print(*tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True), sep="\n\n")
-print(f"{drafter.stats.tokens_per_pass:.2f} tokens per pass, over all rows")
+print(f"{drafter.stats.tokens_per_row_pass:.2f} tokens per pass, for each row")

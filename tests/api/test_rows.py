@@ -41,7 +41,7 @@ def test_a_streamer_gets_the_plain_columns(llama):
     assert streams[1] == streams[0]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gptj"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "deepseek_v3"])
 @pytest.mark.parametrize("eos", [None, 2])
 def test_a_custom_criterion_gets_the_plain_calls_and_cuts_a_row_that_ran_ahead(model_type, eos):
     logs = []
