@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from ..core.draft_budget import DraftBudget
 from ..core.protocols import DraftRequest, VerifyResult
 from ..core.tree import Tree
@@ -40,9 +42,11 @@ class Proposer:
         self._rank_rates.pop(key, None)
         self.states.pop(key).close()
 
+    @torch.no_grad()
     def catch_up(self) -> None:
         self.drafter.catch_up(list(self.states.values()))
 
+    @torch.no_grad()
     def propose(self, budgets: Mapping[int, DraftBudget]) -> dict[int, Tree | Exception]:
         drafts = {key: self._draft(key, budget) for key, budget in budgets.items()}
         errors: dict[int, Exception] = {}

@@ -31,11 +31,16 @@ class LayerGate:
         layers = decoder_layers(view)
         if layers is None:
             raise ValueError(f"The layers of {type(view).__name__} do not form one stack.")
+        self._count = len(layers)
         self._skipped: Container[int] = ()
         self._edits: Mapping[int, Edit] = {}
         self._extras: dict[int, int | None] = {}  # how many values a layer returns after its states, if a tuple
         for index, layer in enumerate(layers):
             vars(layer)["forward"] = partial(self._run, index, layer.forward)
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self._extras) == self._count
 
     @contextmanager
     def set(self, skipped: Container[int] = (), edits: Mapping[int, Edit] | None = None) -> Iterator[None]:

@@ -21,7 +21,7 @@ def test_prompts_in_chunks(model_type, backend, monkeypatch):
     monkeypatch.setattr(flat_pass, "MASKED_QUERIES", 24)
     monkeypatch.setattr("hf_specgen.api.engines.PREFILL_TOKENS", 60)
     stats = Oracle("scripted").check(model, random_prompts([130, 2, 47, 9]), max_new_tokens=12).speculation
-    assert list(stats.rounds[0].tokens) == [0, 1]  # the others were still being read
+    assert list(stats.rounds[0].tokens) == [0, 1, 2]  # the last one was still being read
     assert stats.layer_passes > 4 * stats.passes
 
 

@@ -20,7 +20,7 @@ from .runner import DraftRow, DraftRunner
 from .vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-SAMPLE_TOKENS = 32  # the end of one text, which is all that a draft model reads until it has been right once
+SAMPLE_TOKENS = 128  # until a draft model has been right once, it reads only so much of the end of one text
 
 
 class ModelDrafter(Drafter[AcceptanceRates]):
@@ -54,7 +54,9 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         able = [state for state in states if state.can_draft]
         # Reading every prompt can take as long as many passes of the target, and is wasted on a useless draft model.
         is_proven = self.settings.budget is not None or any(state.is_proven for state in states)
-        for state in able if is_proven else able[:1]:
+        if not is_proven:
+            able = sorted(able, key=lambda state: (state.runner is None, len(state.tokens)))[:1]
+        for state in able:
             if state.runner is None or state.is_full or (is_proven and state.has_only_sample):
                 state.close()
                 self._start(state, states, is_proven)

@@ -49,6 +49,8 @@ class EarlyExitBatch(FlatBatch):
 
     def spare_nodes(self, key: int) -> int:
         """How many more of this sequence's nodes the early layers can take before the next commit."""
+        if not self._gate.is_ready:  # Transformers' own prefill runs on another view
+            return 0
         return self.max_nodes(key) - (len(self._explored[key].states) if key in self._explored else 0)
 
     def explore(self, trees: Mapping[int, Tree], adapter: Edit | None = None) -> dict[int, tuple[list[int], Tensor]]:
