@@ -94,20 +94,16 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
 
 def _run(call: generate_call.Call, engine: Engine, verifier: Verifier, stats: Speculation) -> Any:
     """Add the call's rows to the engine, and step it until they have all ended."""
-    batch, rounds = engine.batch, []
+    batch = engine.batch
     with engine:
         if verifier.draft_sampling is not None and verifier.draft_sampling.needs_hidden_states:
             batch.capture_last_states()
         batch.prefill()
         rows = Rows(call, engine, verifier)
-        while not engine.is_idle:
-            if (new := engine.step()).tokens:  # the chunks of a prefill count as one pass
-                rounds.append(new)
-            rows.after_step()
+        for one in rows.run():
+            stats.record(one)
         sequences = rows.result()
         cache = batch.close(sequences)
-    for one in rows.kept_of(rounds):
-        stats.record(one)
     stats.lossless, stats.layer_passes, stats.in_step = verifier.lossless, batch.layer_passes, rows.in_step
     if call.streamer is not None:
         call.streamer.end()

@@ -82,15 +82,26 @@ class Rows:
             for row, generator in enumerate(generators)
         ]
 
-    def after_step(self) -> None:
-        """Raise the error of any row, and hand on the columns that all rows have now reached."""
-        for sequence in self.sequences:
-            if sequence.error is not None:
-                raise sequence.error
-        if not self._apart or (self._call.streamer is None and not self._late_criteria):
-            return
-        while any(self._running) and all(one.finished or len(one.tokens) > self._columns for one in self.sequences):
-            self._finish_column()
+    def run(self) -> list[Round]:
+        """Step the engine until all rows have ended, or one has failed. Returns the passes that gave tokens."""
+        rounds = []
+        has_columns = self._apart and (self._call.streamer is not None or bool(self._late_criteria))
+        try:
+            while not self._engine.is_idle:
+                if (new := self._engine.step()).tokens:
+                    rounds.append(new)
+                if errors := [one.error for one in self.sequences if one.error is not None]:
+                    raise errors[0]
+                while has_columns and self._has_next_column():
+                    self._finish_column()
+        except BaseException:
+            if has_columns:  # the caller may go on from its cache, which must not be ahead of what it has seen
+                self._cut(self.sequences)
+            raise
+        return self._without_dropped_tokens(rounds)
+
+    def _has_next_column(self) -> bool:
+        return any(self._running) and all(one.finished or len(one.tokens) > self._columns for one in self.sequences)
 
     def _finish_column(self) -> None:
         call, at = self._call, self._columns
@@ -114,10 +125,8 @@ class Rows:
         """End these rows at the newest column."""
         self._engine.abort(*(one for one in sequences if not one.finished))
         for sequence in sequences:
-            if (extra := len(sequence.tokens) - self._columns) > 0:
-                del sequence.tokens[self._columns :]
-                if self._call.cache_escapes:
-                    self._engine.batch.rewind(sequence.key, extra)
+            del sequence.tokens[self._columns :]
+            self._engine.batch.rewind(sequence.key, max(self._columns, 1))
 
     def result(self) -> Tensor:
         ids, longest = self._call.input_ids, max(len(one.tokens) for one in self.sequences)
@@ -125,8 +134,7 @@ class Rows:
         new = [one.tokens + [padding] * (longest - len(one.tokens)) for one in self.sequences]
         return torch.cat([ids, torch.tensor(new, device=ids.device)], dim=-1)
 
-    def kept_of(self, rounds: list[Round]) -> list[Round]:
-        """These rounds without the tokens that were dropped afterwards."""
+    def _without_dropped_tokens(self, rounds: list[Round]) -> list[Round]:
         left, kept = [len(one.tokens) for one in self.sequences], []
         for one in rounds:
             counts = {row: min(len(tokens), left[row]) for row, tokens in one.tokens.items() if left[row]}

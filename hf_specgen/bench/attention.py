@@ -44,7 +44,7 @@ def _flex(sample: Sample) -> Callable[[], Tensor]:
 
     blocks = create_block_mask(visible, rows, None, nodes, columns, device=padded.device)
     torch.compiler.reset()  # or it would give up on compiling after a few shapes
-    # Uncompiled it is only a reference, which is all that a trial on a CPU needs.
+    # Uncompiled it is only a reference, which is all that a test on a CPU needs.
     attend: Any = torch.compile(flex_attention, dynamic=False) if padded.is_cuda else flex_attention
 
     def run() -> Tensor:

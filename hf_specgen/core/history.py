@@ -19,7 +19,7 @@ class DraftRound(NamedTuple):
 
 @dataclass
 class History:
-    """Three estimates: a correction of the cost curve, the recent speed-up, and a credit that pays for losses.
+    """Three estimates: a correction of the cost curve, the recent speed-up, and the time that drafts may still lose.
 
     Threads share it without a lock: each field is replaced whole, so at worst an update is lost.
     """

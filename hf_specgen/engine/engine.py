@@ -22,8 +22,8 @@ Group = tuple[Sequence, ...]  # the sequences that share a sampler, and so advan
 class Engine:
     """Sequences are added and aborted between steps. One thread at a time may use an engine.
 
-    An error in a sequence's processors, criteria, streamer or drafts ends that sequence, and is kept as its `error`.
-    An error in a pass of the model belongs to no one sequence, so `step` raises it.
+    An error in a sequence's processors, criteria, streamer or draft state ends only it, and is kept as its `error`.
+    An error in a pass of the model or of a drafter's network belongs to no one sequence, so `step` raises it.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Engine:
         return chunks, ready
 
     def _budgets(self, groups: list[Group]) -> dict[int, DraftBudget] | None:
-        """None in a pass that reads prompts. Such a pass is large already, so drafts would not pay in it."""
+        """None in a pass that reads prompts. That pass is large already, so a draft would cost as much as a real token."""
         if not groups or not all(group[0].tokens for group in self._groups):
             return None
         branches = self._proposer.branches and self.batch.branches

@@ -11,7 +11,7 @@ from ..core.draft_budget import DraftBudget
 from ..core.history import History
 from ..core.tree import Tree
 
-OVERTAKING = 0.5  # how far rows may still change places, in tokens for each root of a remaining token
+OVERTAKING = 0.5  # a row with n tokens remaining may yet gain about this times sqrt(n) more on the others
 Floats = NDArray[np.float64]
 
 
@@ -132,7 +132,7 @@ class MeasuredScheduler(Scheduler):
             return [1.0] * len(groups)
         own_part = min(max(self._seconds[rows] / self._seconds[0] - 1, 0.05), 1.0)
         remaining = np.array([group.remaining for group in groups])
-        # Rows can still overtake each other, by a number of tokens that grows with the root of what remains.
+        # How likely each row is to end last. A small lead means less when many tokens remain.
         odds = np.exp((remaining - remaining.max()) / (OVERTAKING * np.sqrt(remaining.max())))
         return (own_part + (1 - own_part) * rows * odds / (odds @ self._rows)).tolist()
 

@@ -172,8 +172,8 @@ class Batch(ABC):
             self.commit({key: range(len(own[:step])) for key, own in tokens.items()})
             tokens = {key: own[step:] for key, own in tokens.items()}
 
-    def rewind(self, key: int, tokens: int) -> None:
-        """Take back so many committed tokens of a removed sequence, before its keys go to the call's cache."""
+    def rewind(self, key: int, new_tokens: int) -> None:
+        """Go back to when this row of the call had at most so many new tokens. Only `close` may follow for it."""
         raise NotImplementedError(f"The sequences of a {type(self).__name__} advance in step.")
 
     def prepare_probe(self, trees: Mapping[int, Tree]) -> None:

@@ -110,6 +110,12 @@ def check_rewinds(call: generate_call.Call) -> None:
     is_quantised = any("Quantized" in type(layer).__name__ for layer in decoder_cache(call.cache).layers)
     if is_quantised or not call.cache.is_croppable:
         raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
+    # Once recurrent layers record their past, Transformers stops masking the unwritten columns of a static cache.
+    layers = decoder_cache(call.cache).layers
+    if any(isinstance(layer, cache_utils.StaticLayer) for layer in layers) and any(
+        hasattr(layer, "conv_states") for layer in layers
+    ):
+        raise Unsupported("the static cache of a hybrid model cannot be rewound (use the default cache)")
 
 
 def _has_dropout(model: Any) -> bool:

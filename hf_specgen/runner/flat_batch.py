@@ -240,8 +240,10 @@ class FlatBatch(Batch):
         for pool in self._pools if moves else ():
             pool.move(moves)
 
-    def rewind(self, key: int, tokens: int) -> None:
-        self._rows[key].length -= tokens
+    def rewind(self, key: int, new_tokens: int) -> None:
+        if self._fills_cache:
+            prompt = self.call.input_ids.shape[1] + self._extra_columns - self._padding[key]
+            self._rows[key].length = min(self.length(key), prompt + new_tokens - 1)
 
     def remove(self, keys: Collection[int]) -> None:
         for key in keys:

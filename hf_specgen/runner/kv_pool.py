@@ -70,16 +70,15 @@ class KVPool:
             return
         old, old_buffers = self.regions, self.buffers
         regions = _place({key: own for key, own in old.items() if key not in grown}, grown)
-        saved = {
-            key: [one.clone() for one in self.view(key, range(grown[key].start, old[key].positions.stop))]
-            for key in grown.keys() & old.keys()
-        }
+        saved = {key: self.view(key, range(grown[key].start, old[key].positions.stop)) for key in grown.keys() & old}
         size, end = old_buffers[0].shape[3], max(region.slots.stop for region in regions.values())
         if end > size:
             self._allocate(max(end, size * 5 // 4))
             if len(regions) > len(grown):
                 for buffer, old_buffer in zip(self.buffers, old_buffers, strict=True):
                     buffer[..., :size, :] = old_buffer
+        else:  # a new region may overlap the old ones
+            saved = {key: [one.clone() for one in own] for key, own in saved.items()}
         self.regions = regions
         for key, positions in grown.items():
             for which, region in enumerate(self.view(key, positions)):

@@ -160,8 +160,10 @@ class PaddedBatch(RectangularBatch):
             cursor.ends[slot] += len(path)
         cursor.pending = 0
 
-    def rewind(self, key: int, tokens: int) -> None:
-        self.cursor.ends[self._rows.index(key)] -= tokens
+    def rewind(self, key: int, new_tokens: int) -> None:
+        if self.layers and self.call.cache_escapes:
+            ends, slot = self.cursor.ends, self._rows.index(key)
+            ends[slot] = min(ends[slot], self._prefilled + new_tokens - 1)
 
     def remove(self, keys: Collection[int]) -> None:
         if self.layers and (rows := [row for row in self._rows[: self.cursor.active] if row not in keys]):

@@ -84,6 +84,21 @@ def test_an_error_leaves_a_sliding_cache_that_can_be_continued():
     )
 
 
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+def test_an_interrupt_leaves_the_cache_at_the_last_streamed_column(model_type):
+    class Impatient(Recorder):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self) == 5:
+                raise KeyboardInterrupt
+
+    model, cache = shared_model(model_type), transformers.DynamicCache()
+    drafter = ScriptedDrafter(model, model.generate(**BATCH, max_new_tokens=20)[:, 12:].tolist(), 1, shape="chain")
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(**BATCH, max_new_tokens=20, assistant_model=drafter, streamer=Impatient(), **{CACHE: cache})
+    assert cache.get_seq_length() == 12 + 4 - 1
+
+
 def own_processor(ids, scores):
     return scores
 

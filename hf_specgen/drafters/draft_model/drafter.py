@@ -20,7 +20,7 @@ from .runner import DraftRow, DraftRunner
 from .vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
-SAMPLE_TOKENS = 128  # until a draft model has been right once, it reads only so much of the end of one text
+EXCERPT_TOKENS = 128  # until a draft model has been right once, it reads only so much of the end of one text
 
 
 class ModelDrafter(Drafter[AcceptanceRates]):
@@ -57,7 +57,7 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         if not is_proven:
             able = sorted(able, key=lambda state: (state.runner is None, len(state.tokens)))[:1]
         for state in able:
-            if state.runner is None or state.is_full or (is_proven and state.has_only_sample):
+            if state.runner is None or state.is_full or (is_proven and state.has_only_excerpt):
                 state.close()
                 self._start(state, states, is_proven)
         for runner in _runners_of(states):
@@ -67,8 +67,8 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         """Give the text to the draft model, or only its end if the draft model's context is too short for it."""
         text, limit = self.vocabulary.spelled(state.tokens), position_limit(self.draft_model)
         text = text[-(limit // 2) :] if len(text) > limit * 2 // 3 else text
-        state.has_only_sample = not whole and len(text) > SAMPLE_TOKENS
-        text = text if whole else text[-SAMPLE_TOKENS:]
+        state.has_only_excerpt = not whole and len(text) > EXCERPT_TOKENS
+        text = text if whole else text[-EXCERPT_TOKENS:]
         if len(text) < 2:
             return
         try:
@@ -109,7 +109,7 @@ class ModelState(DraftState):
         self._rates = drafter.memory
         self.can_draft = request.encoder_inputs is not None or not drafter.draft_model.config.is_encoder_decoder
         self.runner: DraftRunner | None = None
-        self.has_only_sample = False
+        self.has_only_excerpt = False
 
     @property
     def is_proven(self) -> bool:

@@ -8,6 +8,7 @@ import hf_specgen
 from hf_specgen.hf import generate_call
 from hf_specgen.runner import capabilities
 
+from ...support.oracle import Oracle
 from ...support.releases import CACHE, is_before
 from ...support.tiny import random_prompts, shared_model
 
@@ -60,6 +61,11 @@ def test_the_callers_cache_is_filled_without_a_return_dict(llama):
 def test_a_static_cache_by_name(oracle, model_type):
     fallback = "cannot be rewound" if model_type == "bloom" and is_before("5.24") else None
     oracle.check(shared_model(model_type), PROMPT, cache_implementation="static", fallback=fallback)
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "qwen3_next"])
+def test_a_static_cache_on_a_hybrid_model_runs_plain(model_type):
+    Oracle("scripted").check(shared_model(model_type), PROMPT, cache_implementation="static", fallback="be rewound")
 
 
 def test_far_past_a_sliding_window(oracle):
