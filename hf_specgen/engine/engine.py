@@ -97,7 +97,7 @@ class Engine:
         return chunks, ready
 
     def _budgets(self, groups: list[Group]) -> dict[int, DraftBudget] | None:
-        """None in a pass that reads prompts. That pass is large already, so a draft would cost as much as a real token."""
+        """None in a pass that reads prompts. In so large a pass, a draft would cost as much as a real token."""
         if not groups or not all(group[0].tokens for group in self._groups):
             return None
         branches = self._proposer.branches and self.batch.branches

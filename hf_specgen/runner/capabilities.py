@@ -112,9 +112,8 @@ def check_rewinds(call: generate_call.Call) -> None:
         raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
     # Once recurrent layers record their past, Transformers stops masking the unwritten columns of a static cache.
     layers = decoder_cache(call.cache).layers
-    if any(isinstance(layer, cache_utils.StaticLayer) for layer in layers) and any(
-        hasattr(layer, "conv_states") for layer in layers
-    ):
+    stops_masking = any(isinstance(getattr(type(layer), "is_compileable", None), property) for layer in layers)
+    if stops_masking and any(isinstance(layer, cache_utils.StaticLayer) for layer in layers):
         raise Unsupported("the static cache of a hybrid model cannot be rewound (use the default cache)")
 
 
