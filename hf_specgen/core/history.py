@@ -6,7 +6,8 @@ from statistics import median
 from typing import NamedTuple
 
 ROUNDS, PAIRS = 64, 31  # how many of each are remembered
-RETRY_SHARE = 0.01  # of decoding time, which may go to trying a drafter that has been losing time
+RETRY_SHARE = 0.007  # of decoding time, which may go to trying a drafter that has been losing time
+BREAK_EVEN = 0.99  # a speed-up this close to 1 may be bad luck
 MOST_CREDIT, MOST_DEBT = 4.0, 8.0
 STALL = 4.0  # drafting that takes longer than this may have met a pause of the whole process
 
@@ -46,7 +47,7 @@ class History:
 
     def allows_drafting(self, is_drafting: bool) -> bool:
         """A drafter that is not losing time may go into debt to read a prompt, and then goes on to earn that back."""
-        return self.credit >= 0 or (self.speedup > 1 - RETRY_SHARE and (is_drafting or self.credit > -MOST_DEBT))
+        return self.credit >= 0 or (self.speedup > BREAK_EVEN and (is_drafting or self.credit > -MOST_DEBT))
 
     def record_pass(self, this: tuple[int, float], previous: tuple[int, float] | None) -> None:
         """Each is a pass's tokens, and its time over the calibrated time. Neighbours see the same load."""

@@ -91,6 +91,7 @@ class DraftState(ABC):
     def __init__(self, request: DraftRequest) -> None:
         self.request, self.tokens = request, list(request.prompt)
         self.predicted: dict[TokenPath, TopK] = {}  # the network's answers in this round
+        self.min_prob = 0.0  # below which no draft was worth scoring, the last time that drafts were asked for
         self.with_kernels: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # see `Batch.with_kernels`
 
     def paths_per_step(self, budget: DraftBudget) -> int:

@@ -28,6 +28,7 @@ class LikeliestDraft:
         if not state.branches:
             budget = replace(budget, branches=False)
         self.state, self._budget = state, budget
+        state.min_prob = budget.min_probs[0] if budget.min_probs else 0.0
         self._search = BestFirst(state.tokens[-1], budget, state.paths_per_step(budget) if budget.branches else 1)
         self._find_open_nodes()
 

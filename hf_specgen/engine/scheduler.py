@@ -82,15 +82,15 @@ class MeasuredScheduler(Scheduler):
     def budgets(self, groups: Sequence[Limits], branches: bool) -> list[DraftBudget | None]:
         history, rows = self._history, sum(group.rows for group in groups)
         self._rows, self._total_rows = [group.rows for group in groups], rows
-        context = sum(group.context for group in groups) / rows
-        # Each of these arrays has an entry for every number of drafts in the pass.
-        self._calibrated = self._cost.by_drafts(rows * (self.nodes - 1), rows, context)
-        seconds = self._calibrated * np.arange(rows, rows * self.nodes + 1) ** history.exponent
-        self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]  # fewer tokens never cost more
-
         self._is_drafting = any(map(_has_room, groups)) and history.allows_drafting(self._is_drafting)
         is_large = self._last_pass is not None and self._last_pass[0] >= 2 * rows
         self._has_drafts = self._is_drafting and not (is_large and history.needs_plain_pass)
+
+        # Each of these arrays has an entry for every number of drafts in the pass.
+        most = rows * (self.nodes - 1) if self._has_drafts else 0
+        self._calibrated = self._cost.by_drafts(most, rows, sum(group.context for group in groups) / rows)
+        seconds = self._calibrated * np.arange(rows, rows + most + 1) ** history.exponent
+        self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]  # fewer tokens never cost more
         if not self._has_drafts:
             return [None] * len(groups)
         rate = max(history.speedup, 1.0) * rows / self._seconds[0]

@@ -86,3 +86,17 @@ def test_top_predictions_agree_with_topk(size, seed):
         best = row.topk(min(24, size))
         assert list(tokens) == best.indices[:8].tolist()
         assert probabilities == pytest.approx(best.values.softmax(-1)[:8].tolist())
+
+
+def test_when_only_sure_drafts_are_scored_it_looks_only_for_long_matches(llama):
+    drafter = load_drafter(llama, budget=8)
+    proposer, strict = drafter.proposer(None), {0: DraftBudget([0.62] * 4, 4)}
+    proposer.add(0, DraftRequest([*range(10, 30), 5, 9]))
+    trees = []
+    for token in range(10, 24):
+        trees.append(proposer.propose(strict)[0])
+        proposer.observe(0, VerifyResult(trees[-1].first(1), [0], [token], peaked(token)))
+        if token == 12:
+            assert len(drafter.memory.predictions) == 0
+    assert [len(tree) for tree in trees[:3]] == [1, 1, 1]
+    assert trees[-1].tokens[:2] == [22, 23]

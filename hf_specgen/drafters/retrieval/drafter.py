@@ -12,6 +12,7 @@ from .tables import NGram, as_top_k, blend
 from .weights import Bucket, Sources
 
 MOST_CHILDREN = 16
+NEARLY_CERTAIN, LONG_MATCH = 0.6, 3  # a draft is seldom that likely without a match of so many tokens
 DEFAULT_CAPACITY = 100_000
 _PREDICTION_NAMES = [f"predicted after {length}" for length in PREDICTION_LENGTHS]
 
@@ -62,7 +63,11 @@ class RetrievalState(DraftState):
         return tuple(self.tokens[-LONGEST:])
 
     def candidates(self, path: TokenPath) -> list[tuple[int, float]]:
-        return self._after((*self.tokens[-LONGEST:], *path))
+        return [] if not path and self._lacks_long_match() else self._after((*self.tokens[-LONGEST:], *path))
+
+    def _lacks_long_match(self) -> bool:
+        """In a large batch only nearly certain drafts are scored, and looking for others would be a loss."""
+        return self.min_prob > NEARLY_CERTAIN and len(self._memory.continuations.matches(self.tail)) < LONG_MATCH
 
     def _after(self, context: NGram) -> list[tuple[int, float]]:
         """`context` starts with `tail`."""
@@ -71,6 +76,10 @@ class RetrievalState(DraftState):
     def learn(self, result: VerifyResult) -> None:
         tree, memory, predictions = result.tree, self._memory, result.top_k
         contexts = tree.texts_after(self.tail)
+        if len(tree) == 1 and self._lacks_long_match():  # keep only the text, in which a long match may be found later
+            self._read([*contexts[0], *result.tokens], start=len(contexts[0]))
+            self._hints = {}
+            return
         for node, token in zip(result.path, result.tokens, strict=True):  # first, while the tables lack the answer
             memory.weights.learn(*self._sources(contexts[node]), token)
 
