@@ -3,6 +3,8 @@
 import argparse
 import os
 
+from torch import distributed
+
 from ..training import train
 from ..training.ensemble_request import ACCEPTANCE, ANSWER_TOKENS, DIVERGENCE
 from ..training.request import DEFAULT_TOKENS, DFLASH_DEFAULTS, HEADS
@@ -73,4 +75,8 @@ def run(options: argparse.Namespace) -> int:
         heads = {"dels": "the head", "diversed": "a lossy head"}
         saved = "a changed model" if options.layerskip else heads.get(options.method, "the drafter")
         print(f"Saved {saved} in {options.output}")
+    if distributed.is_available() and distributed.is_initialized():
+        # Otherwise a thread of the process group may still be at work when Python exits, which aborts the process.
+        distributed.barrier()
+        distributed.destroy_process_group()
     return 0
