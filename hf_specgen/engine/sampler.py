@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ..hf.processors import end_tokens_and_length, final_warpers, is_row_wise
+from ..hf.processors import end_tokens, final_warpers, host_checked_length, is_row_wise
 from ..utils.machine import send
 
 
@@ -45,9 +45,7 @@ class Sampler:
         self.scores: tuple[Tensor, ...] | None = () if "scores" in returns else None
         self.logits: tuple[Tensor, ...] | None = () if "logits" in returns else None
         self.takes_argmax = not (do_sample or processors or self.keeps_scores)  # so the scores need not be computed
-        self._host_stops = end_tokens_and_length(criteria)
-        ends = (one.eos_token_id.flatten().tolist() for one in criteria if type(one).__name__ == "EosTokenCriteria")
-        self.end_tokens = frozenset(token for own in ends for token in own)
+        self.end_tokens, self._host_checked_length = end_tokens(criteria), host_checked_length(criteria)
 
     @property
     def ids(self) -> Tensor:
@@ -109,8 +107,8 @@ class Sampler:
         self.written = [count + (not self.is_padding(row)) for row, count in enumerate(self.written)]
         self._unsent.append(appended)
         self.length += 1
-        if self._host_stops is not None and self.length < self._host_stops[1]:
-            stops = [token in self._host_stops[0] for token in appended]
+        if self.length < self._host_checked_length:
+            stops = [token in self.end_tokens for token in appended]
         else:
             stops = self._criteria(self.ids, self.scores).tolist()
         self._running = [running and not stop for running, stop in zip(self._running, stops, strict=True)]

@@ -63,11 +63,6 @@ class Call:
         return self.criteria.max_length or self.config.max_length
 
     @cached_property
-    def end_tokens(self) -> frozenset[int]:
-        ends = self.config._eos_token_tensor
-        return frozenset(() if ends is None else ends.flatten().tolist())
-
-    @cached_property
     def padding_token(self) -> int | None:
         """What a row gets once it has ended; None if it goes on writing."""
         pad = self.config._pad_token_tensor

@@ -49,14 +49,17 @@ def warpers_among(processors: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     return partial(transformers.LogitsProcessorList(one for one in processors if type(one) in _WARPERS), None)
 
 
-def end_tokens_and_length(criteria: Sequence[Any]) -> tuple[set[int], int] | None:
-    """If these criteria only check end tokens and a length, those: checking them on the host needs no device sync."""
-    ends, lengths = set(), [sys.maxsize]
+def end_tokens(criteria: Sequence[Any]) -> frozenset[int]:
+    ends = (one.eos_token_id.flatten().tolist() for one in criteria if type(one) is transformers.EosTokenCriteria)
+    return frozenset(token for own in ends for token in own)
+
+
+def host_checked_length(criteria: Sequence[Any]) -> int:
+    """Below this length only an end token stops a row, which the host can check without a device sync."""
+    lengths = [sys.maxsize]
     for criterion in criteria:
-        if type(criterion) is transformers.EosTokenCriteria:
-            ends.update(criterion.eos_token_id.flatten().tolist())
-        elif type(criterion) is transformers.MaxLengthCriteria:
+        if type(criterion) is transformers.MaxLengthCriteria:
             lengths += [criterion.max_length, criterion.max_position_embeddings or sys.maxsize]
-        else:
-            return None
-    return ends, min(lengths)
+        elif type(criterion) is not transformers.EosTokenCriteria:
+            return 0
+    return min(lengths)

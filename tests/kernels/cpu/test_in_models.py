@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hf_specgen import load_drafter
+from hf_specgen.core.layout import Layout
 from hf_specgen.kernels.cpu import attention, autotune, linear, norm
 
 from ...support.tiny import random_prompts, tiny_model
@@ -39,6 +40,15 @@ def test_the_kernels_run_and_give_the_models_logits(launches, dtype, tolerance):
     assert launches == {"build_linear", "build_attention", "build_norm"}
     expected = model(output.sequences[:, :-1]).logits[0, 19:].float()
     torch.testing.assert_close(torch.cat(output.logits), expected, atol=tolerance, rtol=0)
+
+
+def test_the_attention_kernel_takes_flat_passes_without_a_mask(launches, monkeypatch):
+    model, given, launch = tiny_model(head_dim=64), [], attention.attention
+    drafter = load_drafter(model, budget=6)
+    monkeypatch.setattr(attention, "attention", lambda *own, **more: given.append(own[3]) or launch(*own, **more))
+    model.generate(**random_prompts([20, 7]), max_new_tokens=12, assistant_model=drafter)
+    assert len(given) == drafter.stats.layer_passes
+    assert all(isinstance(visible, Layout) for visible in given)
 
 
 def test_kernels_off_keeps_the_models_operators(launches):
