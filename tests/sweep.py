@@ -4,6 +4,7 @@ Run `python -m tests.sweep`, or name some model types to see only their results.
 """
 
 import contextlib
+import copy
 import sys
 import warnings
 from collections import defaultdict
@@ -20,6 +21,7 @@ from hf_specgen.runner.flat_batch import FlatBatch
 from hf_specgen.utils.files import write_atomically
 
 from .support.scripted import ScriptedDrafter
+from .support.state import differences, state_of
 from .support.tiny import random_prompts, tiny_model
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -37,40 +39,45 @@ def check(model_type):
     alone, long, batch = random_prompts([5]), random_prompts([40]), random_prompts([13, 7, 10])
     try:
         model = tiny_model(model_type)
-        expected = model.generate(**alone, **options, output_logits=True)
-        assert torch.cat(expected.logits).nan_to_num(neginf=0, nan=torch.nan).isfinite().all()
+        reference = copy.deepcopy(model)  # only it runs plain, so that it shows what a call stores on a model
+        expected = reference.generate(**alone, **options, output_logits=True), state_of(reference)
+        assert torch.cat(expected[0].logits).nan_to_num(neginf=0, nan=torch.nan).isfinite().all()
     except Exception as error:
         return Result("unbuilt", f"{type(error).__name__}: {error}"[:150])
 
-    def speculate(inputs, plain, drafter=None, **more):
+    def speculate(inputs, plain, state, drafter=None, **more):
         drafter = drafter or ScriptedDrafter(model, plain.sequences[:, -NEW_TOKENS:].tolist())
         with warnings.catch_warnings(action="ignore", category=hf_specgen.FallbackWarning):
             output = model.generate(**inputs, **options, **more, assistant_model=drafter)
         assert torch.equal(output.sequences, plain.sequences), "other tokens"
         if more:  # a model can keep its tokens and still be subtly wrong
             torch.testing.assert_close(output.logits, plain.logits, atol=2e-3, rtol=2e-3)
+        assert not (changed := differences(state_of(model), state)), f"not as after the plain call: {changed}"
         return output.speculation
 
     try:
-        batched = model.generate(**batch, **options, output_logits=True)
+        long_expected = reference.generate(**long, **options, output_logits=True), state_of(reference)
+    except Exception:  # it has too few positions
+        long_expected = None
+    try:
+        batched = reference.generate(**batch, **options, output_logits=True), state_of(reference)
     except Exception:  # the model takes no padded batch
         batched = None
     try:
-        long_expected = model.generate(**long, **options, output_logits=True)
-    except Exception:  # it has too few positions
-        long, long_expected = alone, expected
-    try:
-        found = speculate(alone, expected, output_logits=True)
-        speculate(long, long_expected, output_logits=True)
-        speculate(alone, expected, hf_specgen.load_drafter(model, budget=8))
+        before, drafter = state_of(model), hf_specgen.load_drafter(model, budget=8)
+        assert not (changed := differences(state_of(model), before)), f"changed by load_drafter: {changed}"
+        found = speculate(alone, *expected, output_logits=True)
+        speculate(alone, *expected, drafter)
+        if long_expected is not None:
+            speculate(long, *long_expected, output_logits=True)
         if batched is not None:
-            speculate(batch, batched)
-            speculate(batch, batched, output_logits=True)
+            speculate(batch, *batched)
+            speculate(batch, *batched, output_logits=True)
         assert found.fallback or found.accepted > NEW_TOKENS // 4, "drafts were not accepted"
     except Exception as error:
         return Result("differs", f"{type(error).__name__}: {error}"[:300])
     if found.fallback:
-        return Result("plain", found.fallback.replace(type(model).__name__, "it"))
+        return Result("plain", found.fallback.partition(": ")[0].replace(type(model).__name__, "it"))
     trees = any(len(set(one.trees[0].parents)) < len(one.trees[0]) for one in found.rounds)
     return Result("flat" if ModelRunner.of(model).supports(FlatBatch) else "trees" if trees else "chains")
 
@@ -100,7 +107,8 @@ def page(results):
 
 `python -m tests.sweep` writes this page. It builds each causal language model of Transformers
 {transformers.__version__} tiny, with random float32 weights and short attention windows, and compares tokens and logits
-with plain `generate`, alone and in a padded batch.
+with plain `generate`, alone and in a padded batch. It also checks that `load_drafter` changes no attribute or buffer of
+any module, and that each is as after the plain call.
 
 Of the {swept} model types swept, {speculate} speculate ({speculate / swept:.0%}),
 {count["plain"]} run plain and {count["differs"]} differ.

@@ -9,13 +9,14 @@ from ..hf.generate_call import Call
 from ..runner.flat_batch import PREFILL_TOKENS
 
 
-def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None, allow_flat: bool = True) -> Engine:
+def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None) -> Engine:
     """Raises `Unsupported` if the model or the call cannot speculate.
 
     Without a `call`, the engine starts empty, and any sequence can be added to it for as long as it is open.
     """
     runner = drafter.runner_for(model)
-    batch = drafter.open_batch(runner, call) if allow_flat or call is None else runner.open(call, flat=None)
+    runner.check_target(call)
+    batch = drafter.open_batch(runner, call)
     if drafter.settings.budget is None:
         cost = runner.pass_cost(type(batch), batch.call)
         scheduler: Scheduler = MeasuredScheduler(cost, drafter.history, batch.is_padded, waits_for_all=call is not None)

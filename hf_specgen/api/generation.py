@@ -17,7 +17,6 @@ from ..engine import Engine
 from ..hf import generate_call
 from ..hf.config import layer_count
 from ..runner import Unsupported
-from ..runner.flat_batch import NeedsPadding
 from ..verifiers import Verifier, resolve_verifier
 from .engines import open_engine
 from .rows import Rows
@@ -60,25 +59,22 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
         if drafter.first_fallback_for(reason):
             warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
 
-    def decode(call: generate_call.Call, allow_flat: bool = True) -> Any:
+    def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
         if rule.draft_sampling is not None:
             drafter.check_can_sample()
             rule.check(model, drafter.hidden_size)
         try:
-            engine = open_engine(model, drafter, call, allow_flat)
+            engine = open_engine(model, drafter, call)
         except Unsupported as obstacle:
             note_fallback(str(obstacle))
             output = generate_call.decode_plainly(call)
             _count_plain_steps(stats, model, output, call.input_ids.shape[1])
             return output
         try:
-            output = _run(call, engine, rule, stats)
-        except NeedsPadding:
-            return decode(call, allow_flat=False)
-        if engine.batch.watch.saw_change:
-            note_fallback("a forward hook or adapter changes the model's values, and may expect one token per pass")
-        return output
+            return _run(call, engine, rule, stats)
+        finally:
+            engine.batch.real.store_on_model()
 
     if reason := generate_call.other_decoding_method(model, arguments):
         note_fallback(reason)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from ..core.top_k import NO_TOKENS, TopK
 from ..core.tree import TokenPath
-from ..utils.pickles import restore_attributes
+from ..utils.pickles import copy_attributes, restore_attributes
 
 
 class AcceptanceRates:
@@ -13,6 +13,8 @@ class AcceptanceRates:
 
     FADE = 1 - 1 / 256
     FLOOR = 0.02  # processors can favour what the drafter rules out, and a rate of 0 could never rise
+
+    __getstate__ = copy_attributes
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[int, int], tuple[float, float]] = {}  # by bucket: hits, and the hits expected

@@ -29,7 +29,7 @@ from ..core.top_k import TopK
 from ..core.tree import MAX_NODES, TokenPath
 from ..hf.generate_call import Call
 from ..runner import Batch, ModelRunner
-from ..utils.pickles import restore_attributes
+from ..utils.pickles import copy_attributes, restore_attributes
 from .acceptance import RankRates
 from .best_first import Candidates
 from .proposer import Proposer
@@ -204,11 +204,14 @@ class Drafter(Savable, Generic[Memory]):
         return self._rank_rates.setdefault(rule, RankRates()) if self.settings.remember else RankRates()
 
     def check_target(self, model: Any) -> None:
-        if (shape := TargetIdentity.shape_of(model)) != self.made_for.shape:
+        if (shape := TargetIdentity.shape_of(model)) == self.made_for.shape:
+            return
+        if model.config is not self.config or self.aux_layers:
             raise ValueError(
                 f"This drafter was made for {self.made_for.shape}, not for {shape}: "
                 "call `hf_specgen.load_drafter` with this model."
             )
+        self.made_for = TargetIdentity.of(model)  # it is the same model, as after `resize_token_embeddings`
 
     def check_can_sample(self) -> None:
         if self.lacks_distribution:
@@ -226,6 +229,8 @@ class Drafter(Savable, Generic[Memory]):
         is_new = reason not in self._warned
         self._warned.add(reason)
         return is_new
+
+    __getstate__ = copy_attributes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 kept other estimates of speed. They are learned again within a few passes.

@@ -21,11 +21,14 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ..core.tree import MAX_NODES
-from .config import shallow_copy
 from .placement import input_device
 from .versions import CACHE_NAMES
+from .view import make_view
 
 PREFILL_ONLY_INPUTS = frozenset({"inputs_embeds", *MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL})
+NO_REMEDY = "choose another model, or leave out `assistant_model`"
+_ASSISTED_OPTIONS = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+_MODE_OPTIONS = ("penalty_alpha", "dola_layers", "constraints", "force_words_ids")
 
 
 @dataclass
@@ -56,7 +59,11 @@ class Call:
     @property
     def cache_escapes(self) -> bool:
         """Whether the caller can see the cache afterwards, because it is returned or is the caller's own."""
-        return bool(self.config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False))
+        return bool(self.config.return_dict_in_generate) or self.brings_cache
+
+    @property
+    def brings_cache(self) -> bool:
+        return bool(getattr(self.cache, "_is_user_defined", False))
 
     @property
     def max_length(self) -> int:
@@ -116,21 +123,34 @@ def other_decoding_method(model: Any, arguments: dict[str, Any]) -> str | None:
         config.top_k = config._get_default_generation_params()["top_k"]
     mode = config.get_generation_mode()
     if arguments.get("custom_generate") is not None:
-        return "`custom_generate` brings its own loop"
+        return "`custom_generate` brings its own loop: leave it out"
     if mode is GenerationMode.ASSISTED_GENERATION:
-        return "the call also asks for Transformers' own assisted generation, which runs instead"
+        asked = [name for name in _ASSISTED_OPTIONS if getattr(config, name, None)]
+        return f"Transformers' own assisted generation runs instead: leave out `{'`, `'.join(asked)}`"
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-        return f"{mode.value.replace('_', ' ')} cannot use drafts"
+        return f"{mode.value.replace('_', ' ')} cannot use drafts: {_remedy_for_mode(model, config)}"
     if config.cache_implementation == "paged":
-        return "continuous batching has its own loop"
+        return "continuous batching has its own loop: leave out `cache_implementation='paged'`"
     if config.token_healing:
-        return "token healing needs the stock loop"
+        return "token healing needs the stock loop: pass `token_healing=False`"
     synced = arguments.get("synced_gpus")
     if synced or (synced is None and (is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))):
-        return "devices that are kept in sync must all take the same number of steps"
+        return (
+            "devices that are kept in sync must all take the same number of steps: generate with a copy of the model "
+            "that is not sharded, and `synced_gpus=False`"
+        )
     if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in ("_sample", "_prefill")):
-        return f"{type(model).__name__} has its own decoding loop"
+        return f"{type(model).__name__} has its own decoding loop: {NO_REMEDY}"
     return None
+
+
+def _remedy_for_mode(model: Any, config: Any) -> str:
+    if (config.num_beams or 1) == 1:
+        asked = [name for name in _MODE_OPTIONS if getattr(config, name, None)]
+        return f"leave out `{'`, `'.join(asked)}`"
+    if model.main_input_name != "input_ids":
+        return "pass `num_beams=1`, or `generate_kwargs={'num_beams': 1}` to the speech pipeline, whose default is 5"
+    return "pass `num_beams=1`"
 
 
 def ensemble_weight(model: Any, arguments: dict[str, Any]) -> Any:
@@ -199,8 +219,9 @@ def prepare_own_call(
 
 
 def neutral_call(model: Any, arguments: dict[str, Any], steps: int) -> Call:
-    # A shallow copy, because `generate` fills every gap from the model's own settings.
-    neutral = shallow_copy(model, generation_config=GenerationConfig())
+    # A view, because `generate` fills every gap from the model's own settings, and stores positions on some models.
+    neutral = make_view(model)
+    vars(neutral)["generation_config"] = GenerationConfig()
     arguments.update(max_new_tokens=steps, use_cache=True, pad_token_id=0)
     return generate_through(lambda call: call.on(model), neutral, arguments)
 

@@ -4,6 +4,7 @@ Operators are swapped there, so the model itself is never touched: not during a 
 exception, and not for other threads. A view is made for each call, so it follows `.to()` and adapters.
 """
 
+import copy
 import dis
 import inspect
 from collections.abc import Callable
@@ -11,12 +12,35 @@ from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.operators import Operators
 from .config import shallow_copy, with_attention_backend
-from .hooks import HookWatch, is_users
+from .hooks import is_users, only_counts
+from .model_code import LIBRARIES
+from .module_state import ModuleState, prepares_its_weights
 from .placement import is_dispatched
+
+
+class RealPasses:
+    """Marks the views that run real text. Hooks that count passes fire in them, and what they store is kept."""
+
+    def __init__(self) -> None:
+        self.originals: dict[nn.Module, nn.Module] = {}  # by their copies
+        self.states: dict[nn.Module, ModuleState] = {}  # of the copies, as they were made
+
+    def store_on_model(self) -> None:
+        """Give the model's own modules all that their copies have stored on themselves."""
+        for twin, state in reversed(self.states.items()):  # a view for the prefill is made last, but runs first
+            state.copy_changes_to(self.originals[twin], self._without_copies)
+
+    def _without_copies(self, value: Any) -> Any:
+        """A pass may build a new module out of old ones, as BigBird does to change its attention."""
+        if isinstance(value, nn.Module):
+            if value in self.originals:
+                return self.originals[value]
+            value._modules.update({name: self._without_copies(child) for name, child in value._modules.items()})
+        return value
 
 
 def can_be_viewed(model: nn.Module) -> bool:
@@ -25,23 +49,21 @@ def can_be_viewed(model: nn.Module) -> bool:
 
 
 def make_view(
-    model: nn.Module, operators: Operators | None, watch: HookWatch | None, attention: str | None = None
+    model: nn.Module, operators: Operators | None = None, real: RealPasses | None = None, attention: str | None = None
 ) -> Any:
-    """Without a `watch`, the view is for made-up tokens, and users' hooks are left out.
+    """Without `real`, the view is for made-up tokens, and leaves no trace on the model.
 
     `attention` names a function that every attention layer must use, in place of any that `operators` offer.
     """
     copies: dict[int, nn.Module] = {}
     configs: dict[int, Any] = {}
 
-    def hooks_for(module: nn.Module, table: Any, before_forward: bool) -> Any:
-        own = type(table)()
+    def hooks_from(table: Any) -> Any:
+        kept = type(table)()
         for key, hook in table.items():
-            if not is_users(hook):
-                own[key] = hook
-            elif watch is not None:
-                own[key] = watch.wrap(hook, module, before_forward, inner=module is not model)
-        return own
+            if not is_users(hook) or (real is not None and only_counts(hook)):
+                kept[key] = hook
+        return kept
 
     def backend_for(module: nn.Module, config: Any) -> str | None:
         names = _names_in(type(module).forward)
@@ -60,11 +82,14 @@ def make_view(
         twin = copies[id(module)] = shallow_copy(module)
         state = vars(twin)
         state.update(
+            _buffers=dict(module._buffers),
             _modules={name: view(child) for name, child in module._modules.items()},
-            _forward_pre_hooks=hooks_for(module, module._forward_pre_hooks, before_forward=True),
-            _forward_hooks=hooks_for(module, module._forward_hooks, before_forward=False),
+            _forward_pre_hooks=hooks_from(module._forward_pre_hooks),
+            _forward_hooks=hooks_from(module._forward_hooks),
         )
-        if _is_bound(module) or _keeps_state(module):
+        if real is not None:
+            real.originals[twin] = module
+        if _is_bound(module) or prepares_its_weights(module):
             state["forward"] = module.forward
             return twin
         forward = operators.forward_for(module) if operators else None
@@ -77,20 +102,26 @@ def make_view(
             if id(config) not in configs:
                 configs[id(config)] = with_attention_backend(config, name)
             state["config"] = configs[id(config)]
+        if real is None:
+            _unshare(twin)
+        elif not forward:  # our operators store nothing
+            real.states[twin] = ModuleState(twin)
         return twin
 
     return view(model)
 
 
+def _unshare(twin: Any) -> None:
+    """A module of a model's own code may also change its lists and buffers in place."""
+    if type(twin).__module__.partition(".")[0] not in LIBRARIES:
+        state = vars(twin)
+        state.update({name: copy.copy(one) for name, one in state.items() if type(one) in (list, dict, set)})
+        twin._buffers.update({name: one.clone() for name, one in twin._buffers.items() if isinstance(one, Tensor)})
+
+
 def _is_bound(module: nn.Module) -> bool:
     state = vars(module)
     return ("forward" in state and not is_dispatched(module)) or state.get("_compiled_call_impl") is not None
-
-
-def _keeps_state(module: nn.Module) -> bool:
-    """Whether a leaf may change itself as it runs, like dynamic RoPE or a quantised layer. If so, no copy runs."""
-    is_foreign = not type(module).__module__.startswith(("torch.", "transformers."))
-    return not module._modules and (is_foreign or not module._parameters)
 
 
 @cache

@@ -14,8 +14,7 @@ from ..core.top_k import argmax_and_top_k
 from ..core.tree import MAX_NODES, Tree
 from ..hf import generate_call
 from ..hf.config import layer_count, position_limit, text_config
-from ..hf.hooks import HookWatch
-from ..hf.view import make_view
+from ..hf.view import RealPasses, make_view
 from .aux_states import AuxStates
 from .capabilities import Unsupported
 
@@ -68,8 +67,8 @@ class Batch(ABC):
     branches = True  # whether it takes trees, or only chains
     is_padded = True  # whether a pass costs as much for every sequence as for the one with the largest tree
 
-    def __init__(self, call: generate_call.Call, operators: Operators | None, watch: HookWatch | None) -> None:
-        self.call, self.model, self.watch = call, call.model, watch or HookWatch()
+    def __init__(self, call: generate_call.Call, operators: Operators | None, real: RealPasses | None) -> None:
+        self.call, self.model, self.real = call, call.model, real or RealPasses()
         self.operators = operators or Operators()
         self.in_step: str | None = None  # why its sequences must all gain the same number of tokens, if they must
         self.batch_invariant = False  # whether logits must not depend on the size of the pass, even in their last bit
@@ -77,7 +76,7 @@ class Batch(ABC):
         self.hidden_states: list[Any] = []  # for each step of plain decoding, if the call asks for them
         self.vocabulary_size: int = text_config(call.model).vocab_size
         self._position_limit = position_limit(call.model)
-        self._added = self._passes = 0
+        self._added = 0
         self._aux: AuxStates | None = None
         self._views: dict[Any, Any] | None = None if operators is None else {}
         self._prefill_outputs: Any = None  # until the first commit
@@ -107,7 +106,7 @@ class Batch(ABC):
     def with_kernels(self, module: Any) -> Iterator[Any]:
         """Gives a drafter's own module the same kernels as the model."""
         if self._views is not None and module not in self._views:
-            self._views[module] = make_view(module, self.operators, None)
+            self._views[module] = make_view(module, self.operators)
         with self.operators.running():
             yield module if self._views is None else self._views[module]
 
@@ -120,35 +119,20 @@ class Batch(ABC):
         with self.operators.running():
             self._prefill_outputs = outputs = generate_call.prefill(self.call.on(model))
         self.vocabulary_size = outputs.logits.shape[-1]
-        if self.watch.saw_change:
-            self.in_step = "a forward hook changes the model's values"
 
     def unread(self, key: int) -> int:
         """How many tokens of the prompt are still to be read before its last one can be scored."""
         return 0
 
     def max_nodes(self, key: int) -> int:
-        # A hook that changes values may expect one token in a pass. Some act only on such passes, so one is run early.
-        if self.watch.saw_change or (self.watch.has_inner_hooks and self._passes <= 1):
-            return 1
-        return self._max_tokens(key)
-
-    def _max_tokens(self, key: int) -> int:
         left = self._position_limit - self.length(key)
         return min(left, MAX_NODES) if left > 0 else MAX_NODES  # a model that is past its limit evidently allows that
 
     def score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int] | None = None) -> dict[int, ScoredTree]:
         """One pass over these trees, which also reads so many `unread` tokens of each key in `chunks`."""
-        self._passes += 1
         if self._prefill_outputs is not None:
             return self._prefill_result().scored(trees)
-        had_seen_change = self.watch.saw_change
-        scored = self._score(trees, chunks or {})
-        if self.watch.saw_change and not had_seen_change and any(len(one.tree) > 1 for one in scored.values()):
-            # A hook has just begun to change values, so the pass is repeated without drafts.
-            self.commit({key: [] for key in trees})
-            return self._score({key: tree.first(1) for key, tree in trees.items()}, {})
-        return scored
+        return self._score(trees, chunks or {})
 
     def _score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int]) -> dict[int, ScoredTree]:
         return self.run({key: Nodes.all(tree) for key, tree in trees.items()}).scored(trees)
@@ -166,7 +150,7 @@ class Batch(ABC):
     def append(self, tokens: Mapping[int, list[int]]) -> None:
         """Run and commit these tokens, whose logits nobody needs. There is a list for every sequence."""
         while any(tokens.values()):
-            step = min(APPEND_STEP, *map(self._max_tokens, tokens))
+            step = min(APPEND_STEP, *map(self.max_nodes, tokens))
             chains = {key: Tree.chain(own[:step] or [0]) for key, own in tokens.items()}
             self.run({key: Nodes(chain, range(len(chain)), 1) for key, chain in chains.items()})
             self.commit({key: range(len(own[:step])) for key, own in tokens.items()})

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.cache_utils import StaticLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 from .kv_pool import KVPool
 
 
-def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int]) -> None:
-    """Row n becomes the sequence with key n, without its `padding[n]` first columns."""
+def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], empty: bool) -> None:
+    """Row n becomes the sequence with key n, without its `padding[n]` first columns.
+
+    `empty` frees the cache's own keys. The caller's cache must keep them, or an interruption would lose its text.
+    """
     columns = int(cache.get_seq_length())
     for pool in pools:
         layers = [cache.layers[index] for index in pool.layers]
@@ -22,7 +25,7 @@ def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int]) -> N
             for row, own in positions.items():
                 for view, states in zip(views[row], (layer.keys, layer.values), strict=True):
                     view[index, 0] = states[row, :, end - len(own) : end]
-            if not isinstance(layer, StaticLayer):  # empty it, so that the prompt's keys are not held twice
+            if empty and not isinstance(layer, StaticLayer):
                 layer.keys, layer.values = (states[:, :, :0].clone() for states in (layer.keys, layer.values))
                 if layer.is_sliding:
                     layer.cumulative_length = 0
@@ -30,6 +33,21 @@ def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int]) -> N
 
 def write_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], columns: int) -> None:
     """Fill the cache up to so many columns. Those that nothing attends to, such as padding, get zeros."""
+    lengths = [int(layer.get_seq_length()) if layer.is_initialized else 0 for layer in cache.layers]
+    # A sliding layer drops old keys as it is filled, so it cannot be cropped back.
+    windows = [dict(vars(layer)) if type(layer) is DynamicSlidingWindowLayer else None for layer in cache.layers]
+    try:
+        _append(cache, pools, padding, columns)
+    except BaseException:  # layers of different lengths would be useless
+        for layer, length, window in zip(cache.layers, lengths, windows, strict=True):
+            if window is not None:
+                vars(layer).update(window)
+            elif type(layer) is DynamicLayer and layer.is_initialized and layer.keys.ndim == 4:
+                layer.keys, layer.values = layer.keys[:, :, :length], layer.values[..., :length, :]
+        raise
+
+
+def _append(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], columns: int) -> None:
     for pool in pools:
         for index in pool.layers:
             first = int(cache.get_seq_length(index))

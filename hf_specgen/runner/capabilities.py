@@ -11,6 +11,9 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache, S
 from ..core.tree import MAX_NODES
 from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows, text_config
+from ..hf.generate_call import NO_REMEDY
+from ..hf.hooks import hook_obstacle
+from ..hf.model_code import ModelCode, cache_obstacle
 from ..hf.versions import CACHE_NAMES, INDEXES_HIDDEN_STATES
 
 _TREE_LAYERS = (
@@ -25,7 +28,7 @@ _HARMLESS_WINDOW_SETTING = re.compile("sliding_window|max_window_layers|.*_patte
 
 
 class Unsupported(Exception):
-    """This call must run plain. The message says why."""
+    """This call must run plain. The message says why, and what to change."""
 
 
 def decoder_cache(cache: Any) -> Any:
@@ -63,15 +66,6 @@ def length_switch(model: Any) -> Switch | None:
     return Switch(length, "long RoPE changes its frequencies once", settles=True) if length else None
 
 
-def patches(model: Any) -> tuple[tuple[str, Any], ...]:
-    """Methods that were replaced on this one model, as PEFT and accelerate do."""
-    found = [(name, vars(module)["forward"]) for name, module in model.named_modules() if "forward" in vars(module)]
-    if preparation := vars(model).get("prepare_inputs_for_generation"):
-        found.append(("", preparation))
-    functions = [(name, getattr(patch, "func", patch)) for name, patch in found]
-    return tuple((name, getattr(function, "__code__", type(function))) for name, function in functions)
-
-
 def _prompt_end(call: generate_call.Call) -> int:
     """The first new token's column or position, whichever is greater."""
     positions, embeddings = call.model_kwargs.get("position_ids"), call.model_kwargs.get("inputs_embeds")
@@ -83,43 +77,64 @@ def _prompt_end(call: generate_call.Call) -> int:
     )
 
 
+def check_target(model: Any, code: ModelCode, cache: Any = None) -> None:
+    """Raises `Unsupported` if code that we cannot vouch for would run. A draft model may run any code."""
+    adapter = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", None)
+    if getattr(config := getattr(adapter, "active_peft_config", None), "is_prompt_learning", False):
+        method = config.peft_type.value.lower().replace("_", " ")  # type: ignore[union-attr]
+        raise Unsupported(f"PEFT's {method} adds virtual tokens to every pass: use an adapter such as LoRA instead")
+    if obstacle := hook_obstacle(model) or code.obstacle or cache_obstacle(model, cache):
+        raise Unsupported(obstacle)
+
+
 def check_call(call: generate_call.Call) -> None:
     """Raises `Unsupported` unless chains, at least, can work."""
-    cache = decoder_cache(call.cache)
+    model, cache = call.model, decoder_cache(call.cache)
+    if not call.config.use_cache and model.generation_config.use_cache is False:
+        raise Unsupported(
+            "the model's own config says `use_cache=False`, as fine-tuning often leaves it, and drafts need a cache: "
+            "pass `use_cache=True`, or set `model.generation_config.use_cache = True`"
+        )
     if not call.config.use_cache:
-        raise Unsupported("`use_cache=False` leaves no cache to verify drafts against")
+        raise Unsupported("`use_cache=False` leaves no cache to verify drafts against: pass `use_cache=True`")
     if not isinstance(cache, Cache):
-        raise Unsupported(f"{type(call.model).__name__} keeps its state outside the standard caches")
+        raise Unsupported(f"{type(model).__name__} keeps its state outside the standard caches: {NO_REMEDY}")
     if cache.offloading:
-        raise Unsupported("an offloaded cache cannot be rewound while it is being moved")
+        raise Unsupported("an offloaded cache cannot be rewound while it is being moved: use the default cache")
     if call.model_kwargs.get("output_attentions"):
-        raise Unsupported("attention weights are only collected by the plain loop")
+        raise Unsupported("attention weights are only collected by the plain loop: pass `output_attentions=False`")
     if not INDEXES_HIDDEN_STATES and generate_call.chosen_hidden_states(call.model_kwargs.get("output_hidden_states")):
-        raise Unsupported("a list in `output_hidden_states` needs Transformers 5.23 or later")
+        raise Unsupported("a list in `output_hidden_states` needs Transformers 5.23 or later: upgrade, or pass True")
     if call.input_ids.ndim != 2 or (call.attention_mask is not None and call.attention_mask.ndim != 2):
-        raise Unsupported("the inputs are not one row of tokens per sequence")
-    switch = length_switch(call.model)
+        raise Unsupported("drafts need one row for each sequence: pass `input_ids` and `attention_mask` with two axes")
+    switch = length_switch(model)
     if switch and not switch.settles and _prompt_end(call) >= switch.length:
-        raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}")
-    if call.model.training and _has_dropout(call.model):
-        raise Unsupported("the model is in training mode, with dropout on (call `model.eval()`)")
+        raise Unsupported(f"beyond {switch.length} tokens, {switch.cause}: use a shorter prompt")
+    if _has_dropout(model):
+        raise Unsupported("the model is in training mode, with dropout on: call `model.eval()`")
 
 
 def check_rewinds(call: generate_call.Call) -> None:
     # Older releases say that a quantised layer can be cropped, but crop only its newest part.
-    is_quantised = any("Quantized" in type(layer).__name__ for layer in decoder_cache(call.cache).layers)
-    if is_quantised or not call.cache.is_croppable:
-        raise Unsupported(f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound")
-    # Once recurrent layers record their past, Transformers stops masking the unwritten columns of a static cache.
     layers = decoder_cache(call.cache).layers
+    if any("Quantized" in type(layer).__name__ for layer in layers):
+        raise Unsupported("a quantised cache cannot be rewound: use the default cache")
+    if not call.cache.is_croppable:
+        raise Unsupported(
+            f"this {type(decoder_cache(call.cache)).__name__} cannot be rewound: use the default cache, "
+            "with Transformers 5.25 or later"
+        )
+    # Once recurrent layers record their past, Transformers stops masking the unwritten columns of a static cache.
     stops_masking = any(isinstance(getattr(type(layer), "is_compileable", None), property) for layer in layers)
     if stops_masking and any(isinstance(layer, cache_utils.StaticLayer) for layer in layers):
-        raise Unsupported("the static cache of a hybrid model cannot be rewound (use the default cache)")
+        raise Unsupported("the static cache of a hybrid model cannot be rewound: use the default cache")
 
 
 def _has_dropout(model: Any) -> bool:
-    settings = vars(text_config(model))
-    return any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or any(
+    """A part can be in training mode alone, as a new adapter is."""
+    training = [module for module in model.modules() if module.training]
+    settings = vars(text_config(model)) if any(hasattr(module, "config") for module in training) else {}
+    return any(isinstance(module, nn.Dropout) and module.p for module in training) or any(
         value for name, value in settings.items() if ("drop" in name or "jitter" in name) and isinstance(value, float)
     )
 

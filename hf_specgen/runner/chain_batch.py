@@ -38,8 +38,8 @@ class ChainBatch(RectangularBatch):
     def length(self, key: int) -> int:
         return self._length
 
-    def _max_tokens(self, key: int) -> int:
-        most = 1 if self._forgets else super()._max_tokens(key)
+    def max_nodes(self, key: int) -> int:
+        most = 1 if self._forgets else super().max_nodes(key)
         if self._capacity is not None:
             most = min(most, self._capacity - self._length)
         if self._switch is not None:

@@ -18,7 +18,7 @@ class Exits:
 
     def __init__(self, model: Any) -> None:
         self.depth = layer_count(model)
-        self._view = make_view(model, None, None)
+        self._view = make_view(model)
         self._gate = LayerGate(self._view)
         self._tokens: Tensor | None = None
         if type(head := self._view.get_output_embeddings()) is nn.Linear:

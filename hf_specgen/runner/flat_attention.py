@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..core.layout import Layout, Span
 from ..core.operators import Operators
@@ -91,7 +92,7 @@ class FlatAttention:
     ) -> Tensor:
         """No mask means causal attention."""
         if self._backend != "eager":
-            return AttentionInterface()[self._backend](module, query, key, value, mask, **options | _CAUSAL)[0]
+            return ALL_ATTENTION_FUNCTIONS[self._backend](module, query, key, value, mask, **options | _CAUSAL)[0]
         if mask is None:
             mask = query.new_ones((1, 1, query.shape[2], query.shape[2]), dtype=torch.bool).tril()
         additive = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, torch.finfo(query.dtype).min)

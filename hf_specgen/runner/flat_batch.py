@@ -16,9 +16,8 @@ from ..core.protocols import ScoredTree
 from ..core.tree import Tree
 from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows, text_config
-from ..hf.hooks import HookWatch
 from ..hf.placement import input_device
-from ..hf.view import make_view
+from ..hf.view import RealPasses, make_view
 from ..utils.machine import send
 from .batch import Batch, Nodes, PassOutput
 from .cache_transfer import read_cache, write_cache
@@ -28,10 +27,6 @@ from .flat_pass import Segment, placeholder_mask, plan_pass
 from .kv_pool import KeptPools, LayerShape
 
 PREFILL_TOKENS = 1024  # of prompts in one pass
-
-
-class NeedsPadding(Exception):
-    """A forward hook interfered with a flat prefill of several rows. The call can start again with padded passes."""
 
 
 @dataclass
@@ -51,13 +46,13 @@ class FlatBatch(Batch):
         self,
         call: generate_call.Call,
         operators: Operators | None,
-        watch: HookWatch | None,
+        real: RealPasses | None,
         shapes: tuple[LayerShape | None, ...],
         kept: KeptPools,
     ) -> None:
         """`call.model` is the user's own model. This batch makes its views itself."""
-        super().__init__(call, operators, watch)
-        self._make_view, self._device = partial(make_view, call.model, operators, watch), input_device(call.model)
+        super().__init__(call, operators, real)
+        self._make_view, self._device = partial(make_view, call.model, operators, real), input_device(call.model)
         self.model = self._make_view(FLAT_ATTENTION)
         self._backend = self.operators.attention_name(text_config(call.model)) or attention_backend(call.model)
         self._mask_kinds = list(dict(attention_windows(call.model)))
@@ -73,8 +68,7 @@ class FlatBatch(Batch):
     def prefill(self) -> None:
         """Prompts of plain tokens are read later, in chunks. Transformers' prefill reads all others."""
         call = self.call
-        # A hook may count on seeing a lone prompt whole, and there is no padding to save.
-        if has_only_tokens(call) and not (self.watch.has_hooks and len(call.input_ids) == 1):
+        if has_only_tokens(call):
             self._rows = {row: _Row(unread=prompt[:-1]) for row, prompt in enumerate(call.prompts())}
             self._fills_cache = call.cache_escapes
         else:
@@ -87,7 +81,7 @@ class FlatBatch(Batch):
         last = np.broadcast_to(last, (*last.shape[:-1], rows))
         for row, padding in enumerate(self._padding):
             self._rows[row] = _Row(columns - padding, position_shift=last[..., row, None] + 1 - (columns - padding))
-        read_cache(cache, self._pools, self._padding)
+        read_cache(cache, self._pools, self._padding, empty=not self.call.brings_cache)
         self._extra_columns = columns - self.call.input_ids.shape[1]
         self._fills_cache = self.call.cache_escapes
 
@@ -114,30 +108,7 @@ class FlatBatch(Batch):
             row.position_shift = row.position_shift + shift
 
     def _score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int]) -> dict[int, ScoredTree]:
-        work = {key: Nodes.all(tree) for key, tree in trees.items()}
-        if not self.watch.has_hooks or len(self.call.input_ids) < 2:
-            return self.run(work, chunks).scored(trees)
-        if chunks or self._passes == 1:
-            return self._prefill_under_hooks(work, chunks).scored(trees)
-        had_seen_change = self.watch.saw_change
-        if not had_seen_change:
-            scored = self.run(work).scored(trees)
-        if not self.watch.saw_change:
-            return scored
-        # The hook takes the last token of a row for the newest, so each sequence gets a pass of its own.
-        roots = {key: tree.first(1) for key, tree in trees.items()}
-        return {key: self.run({key: Nodes.all(root)}).scored(roots)[key] for key, root in roots.items()}
-
-    def _prefill_under_hooks(self, work: Mapping[int, Nodes], chunks: Mapping[int, int]) -> PassOutput:
-        fills_cache, self._fills_cache = self._fills_cache, False  # a second attempt needs the call's cache empty
-        try:
-            output = self.run(work, chunks)
-        except (IndexError, RuntimeError) as error:  # a hook may expect a row for each prompt
-            raise NeedsPadding from error
-        if self.watch.saw_change:
-            raise NeedsPadding
-        self._fills_cache = fills_cache
-        return output
+        return self.run({key: Nodes.all(tree) for key, tree in trees.items()}, chunks).scored(trees)
 
     def append(self, tokens: Mapping[int, list[int]]) -> None:
         """It also reads what is left of their prompts."""
@@ -236,9 +207,10 @@ class FlatBatch(Batch):
         for key, path in paths.items():
             start = self._rows[key].length
             moves += [(key, start + node, start + depth) for depth, node in enumerate(path) if node != depth]
-            self._rows[key].length += len(path)
         for pool in self._pools if moves else ():
             pool.move(moves)
+        for key, path in paths.items():  # last, so that an interruption cannot leave a rejected token in the text
+            self._rows[key].length += len(path)
 
     def rewind(self, key: int, new_tokens: int) -> None:
         if self._fills_cache:

@@ -71,6 +71,7 @@ class KVPool:
         old, old_buffers = self.regions, self.buffers
         regions = _place({key: own for key, own in old.items() if key not in grown}, grown)
         saved = {key: self.view(key, range(grown[key].start, old[key].positions.stop)) for key in grown.keys() & old}
+        self.regions = {}  # so that an interruption leaves no region whose keys are half moved
         size, end = old_buffers[0].shape[3], max(region.slots.stop for region in regions.values())
         if end > size:
             self._allocate(max(end, size * 5 // 4))
@@ -79,12 +80,13 @@ class KVPool:
                     buffer[..., :size, :] = old_buffer
         else:  # a new region may overlap the old ones
             saved = {key: [one.clone() for one in own] for key, own in saved.items()}
-        self.regions = regions
-        for key, positions in grown.items():
-            for which, region in enumerate(self.view(key, positions)):
+        for key in grown:
+            for which, buffer in enumerate(self.buffers):
+                region = buffer[..., regions[key].slots, :]
                 region.zero_()  # a mask does not hide a NaN, and another sequence may have left one here
                 if key in saved:
                     region[..., : saved[key][which].shape[3], :] = saved[key][which]
+        self.regions = regions
 
     def view(self, key: int, positions: range) -> list[Tensor]:
         """The keys and the values, each as [layers, 1, heads, positions, size]."""

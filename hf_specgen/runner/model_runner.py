@@ -16,10 +16,11 @@ from ..core.cost import PassCost
 from ..core.operators import Operators
 from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows
-from ..hf.generate_call import Call
-from ..hf.hooks import HookWatch, count_hooks, unwatched_hooks
+from ..hf.generate_call import NO_REMEDY, Call
+from ..hf.model_code import ModelCode
+from ..hf.module_state import restored
 from ..hf.placement import input_device, is_compiled
-from ..hf.view import can_be_viewed, make_view
+from ..hf.view import RealPasses, can_be_viewed, make_view
 from ..kernels import operators_for
 from ..utils import disk_cache
 from ..utils.machine import device_name
@@ -77,6 +78,8 @@ class Setup(NamedTuple):
 class ModelRunner:
     """Opens batches on a model. It lives as long as the model, and does not keep the model alive."""
 
+    code: ModelCode  # as it was when `of` last gave this runner
+
     def __init__(self, model: Any, setup: Setup, kept: KeptPools) -> None:
         """Private: use `of`."""
         self._model, self._setup, self._kept = weakref.ref(model), setup, kept
@@ -86,7 +89,9 @@ class ModelRunner:
     def of(cls, model: Any, kernels: bool = True, prepack: bool = False) -> "ModelRunner":
         setup = Setup.of(model, kernels, prepack)
         kept, by_setup = _runners.setdefault(model, (KeptPools(), {}))
-        return by_setup.setdefault(setup, cls(model, setup, kept))
+        runner = by_setup.setdefault(setup, cls(model, setup, kept))
+        runner.code = ModelCode.of(model)
+        return runner
 
     @property
     def model(self) -> Any:
@@ -109,10 +114,10 @@ class ModelRunner:
         """
         kind = self._kind_for(call, allow_flat=flat is not None)
         if kind is FlatBatch and flat is not None and self._passes_probe(flat, call, **options):
-            return self._batch(flat, call, HookWatch(), **options)
+            return self._batch(flat, call, RealPasses(), **options)
         if kind is StaticBatch and not self._setup.compiled:
-            return self._batch(kind, call, HookWatch(), compile_options=generate_call.compile_options(call))
-        return self._batch(kind, call, HookWatch())
+            return self._batch(kind, call, RealPasses(), compile_options=generate_call.compile_options(call))
+        return self._batch(kind, call, RealPasses())
 
     def open_empty(self, flat: type[FlatBatch] = FlatBatch, **options: Any) -> Batch:
         """A flat batch that belongs to no `generate` call, which sequences of any length can join."""
@@ -142,11 +147,17 @@ class ModelRunner:
         read_prompts(batch)
         return batch
 
-    def warm_up(self, timed: bool) -> str | None:
+    def check_target(self, call: Call | None = None) -> None:
+        """Raises `Unsupported` if the model's text could change with drafts, in ways that no probe would show."""
+        capabilities.check_target(self.model, self.code, call and call.cache)
+
+    def warm_up(self, timed: bool, is_target: bool = True) -> str | None:
         """Do now what the first call would. Returns why the model cannot speculate, if that is known yet."""
         if self.model.config.is_encoder_decoder:  # it has to wait for real inputs
             return None
         try:
+            if is_target:
+                self.check_target()
             call = self._own_call()
             kind = self._kind_for(call)
         except Exception as obstacle:  # some models cannot even prepare a call from text alone
@@ -167,7 +178,7 @@ class ModelRunner:
             batch.capture_aux_states(indices)
             return read_prompts(batch)[0].aux_states is not None
 
-        return self._once(("hidden states", *indices), probe)
+        return self._once(("hidden states", self.code.digest, *indices), probe)
 
     def pass_cost(self, kind: type[Batch], call: Call) -> PassCost:
         kind = FlatBatch if issubclass(kind, FlatBatch) else kind
@@ -199,7 +210,8 @@ class ModelRunner:
         if self._passes_probe(ChainBatch, call):
             return ChainBatch
         raise Unsupported(
-            f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped"
+            f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped: "
+            + NO_REMEDY
         )
 
     def _wants_static_shapes(self, call: Call) -> bool:
@@ -207,42 +219,36 @@ class ModelRunner:
         return compiles and not call.returns("hidden_states")
 
     def _allows_flat(self, call: Call) -> bool:
-        """Hooks inside the model, and the hidden states that a call returns, expect one row for each sequence."""
-        outer, inner = count_hooks(self.model)
+        """The hidden states that a call returns have one row for each sequence."""
         return (
             self._setup.viewable
-            and not (self._setup.compiled or inner or unwatched_hooks(self.model, True))
+            and not self._setup.compiled
             and not call.returns("hidden_states")
             and capabilities.left_padding(call) is not None
-            and (not outer or len(call.input_ids) == 1 or capabilities.has_only_tokens(call))
         )
 
     def _passes_probe(self, kind: type[Batch], call: Call, **options: Any) -> bool:
-        model = self.model
-        patches = capabilities.patches(model) + unwatched_hooks(model, self._setup.viewable)
+        model, code = self.model, self.code
 
         def run() -> bool:
             probe = Probe(self._plain_view(), _first_encoded_row(call), kind)
             return probe.passes(lambda own: self._batch(kind, own.on(model), **options))
 
         def recall() -> bool:
-            if patches or not _is_stock(model):
+            if not (code.is_stock and model.name_or_path):  # only then does the key say all about how it behaves
                 return run()
-            key = [kind.__name__, options, self._setup, model.name_or_path, model.config.to_json_string()]
+            key = [kind.__name__, options, self._setup, code.digest, model.name_or_path, model.config.to_json_string()]
             return disk_cache.remembered("probe", key, run, valid=lambda passed: passed is True)
 
-        return self._once(("probe", kind, *options.values(), patches), recall)
+        return self._once(("probe", kind, *options.values(), code.digest), recall)
 
-    def _batch(self, kind: Any, call: Call, watch: HookWatch | None = None, **options: Any) -> Batch:
-        """Without a `watch`, the batch is for made-up tokens, and users' hooks do not fire."""
+    def _batch(self, kind: Any, call: Call, real: RealPasses | None = None, **options: Any) -> Batch:
+        """Without `real`, the batch is for made-up tokens."""
         operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
         if issubclass(kind, FlatBatch):
-            return kind(call, operators, watch, self._layer_shapes(), self._kept, **options)
-        model = make_view(self.model, operators, watch) if self._setup.viewable else self.model
-        batch = kind(call.on(model), operators, watch, **options)
-        if unwatched_hooks(self.model, self._setup.viewable):
-            batch.in_step = "a forward hook that we cannot watch may treat rows by their index"
-        return batch
+            return kind(call, operators, real, self._layer_shapes(), self._kept, **options)
+        model = make_view(self.model, operators, real) if self._setup.viewable else self.model
+        return kind(call.on(model), operators, real, **options)
 
     def _operators(self) -> Operators | None:
         if not self._setup.kernels:
@@ -254,16 +260,16 @@ class ModelRunner:
     def _layer_shapes(self) -> tuple[LayerShape | None, ...]:
         def find() -> tuple[LayerShape | None, ...]:
             operators = self._operators()
-            call = self._own_call().on(make_view(self.model, operators, None))
+            call = self._own_call().on(make_view(self.model, operators))
             with (operators or Operators()).running():
                 generate_call.prefill(call)
             layers = zip(call.cache.layers, attention_windows(self.model), strict=False)
             return tuple(LayerShape.of(layer, window) for layer, (_, window) in layers)
 
-        return self._once("layer shapes", find)
+        return self._once(("layer shapes", self.code.digest), find)
 
     def _plain_view(self) -> Any:
-        return make_view(self.model, None, None) if self._setup.viewable else self.model
+        return make_view(self.model) if self._setup.viewable else self.model
 
     def _own_call(self, like: Call | None = None) -> Call:
         encoded = _first_encoded_row(like) if like else None
@@ -275,17 +281,12 @@ class ModelRunner:
             with (
                 _measuring,
                 torch.no_grad(),
+                restored(() if self._setup.viewable else self.model.modules()),  # without a view they run on the model
                 torch.compiler.set_stance("force_eager") if self._setup.compiled else nullcontext(),
             ):
                 if name not in self._known:
                     self._known[name] = find()
         return self._known[name]
-
-
-def _is_stock(model: Any) -> bool:
-    """Whether its name, its configuration and the library versions say all about how it behaves."""
-    kinds = {type(module) for module in model.modules()}
-    return bool(model.name_or_path) and all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
 
 
 def _first_encoded_row(call: Call) -> dict[str, Any] | None:

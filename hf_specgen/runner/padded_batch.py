@@ -46,7 +46,9 @@ class PaddedBatch(RectangularBatch):
         self._windows = dict(layer_windows)
         self._cache = copy.copy(original)
         self._cache.layers = [
-            self.layer_kind(layer, self.cursor, window) if layer.is_initialized and layer.keys is not None else layer
+            self.layer_kind(layer, self.cursor, window, empty=not self.call.brings_cache)
+            if layer.is_initialized and layer.keys is not None
+            else layer
             for layer, (_, window) in zip(original.layers, layer_windows, strict=False)
         ]
         self.layers = [layer for layer in self._cache.layers if isinstance(layer, PaddedLayer)]
@@ -174,14 +176,15 @@ class PaddedBatch(RectangularBatch):
         order = [self._rows.index(row) for row in rows]
         if self.call.cache_escapes:
             order += [slot for slot in range(len(self._rows)) if slot not in order]
+        layers, self.layers = self.layers, ()  # if this is interrupted, the call's cache stays as the prefill left it
         if order != list(range(len(self._rows))):
-            for layer in self.layers:
+            for layer in layers:
                 layer.reorder_rows(order)
         if len(order) == 1 < len(self._rows):
             self._position_shift = self._position_shift[..., list(rows), :]
         self._rows = [self._rows[slot] for slot in order]
         self.cursor.ends = [self.cursor.ends[slot] for slot in order]
-        self.cursor.active = len(rows)
+        self.cursor.active, self.layers = len(rows), layers
 
     def close(self, sequences: Tensor | None = None) -> Any:
         if not self.layers or not self.call.cache_escapes:

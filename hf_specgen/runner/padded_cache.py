@@ -35,7 +35,8 @@ class Cursor:
 class PaddedLayer(DynamicLayer):
     """Replaces one layer of Transformers' cache during a call, and refills that layer afterwards."""
 
-    def __init__(self, original: Any, cursor: Cursor, window: int | None) -> None:
+    def __init__(self, original: Any, cursor: Cursor, window: int | None, empty: bool) -> None:
+        """`empty` frees the original's keys. The caller's cache keeps them, or an interruption would lose them."""
         super().__init__()
         self.is_initialized, self.is_sliding = True, original.is_sliding
         self._original, self._cursor, self._window = original, cursor, window
@@ -45,17 +46,16 @@ class PaddedLayer(DynamicLayer):
         self._buffers = [original.keys[:, :, :held], original.values[:, :, :held]]
         self._resize(self._first, self._prefilled)
         if not isinstance(original, StaticLayer):
-            original.keys = original.values = None
+            original.keys, original.values = (None if empty else buffer[:, :, :held] for buffer in self._buffers)
 
     def _resize(self, first: int, end: int) -> None:
-        size = end - first
-        for which, old in enumerate(self._buffers):
+        size, buffers = end - first, []
+        for old in self._buffers:
             # Zeros, because a mask does not hide a NaN that was left in unused memory.
-            new = old.new_zeros((*old.shape[:2], size + max(SPARE_COLUMNS, size // 8), old.shape[3]))
+            buffers.append(old.new_zeros((*old.shape[:2], size + max(SPARE_COLUMNS, size // 8), old.shape[3])))
             kept = old[:, :, first - self._first :]
-            new[:, :, : kept.shape[2]] = kept
-            self._buffers[which] = new
-        self._first = first
+            buffers[-1][:, :, : kept.shape[2]] = kept
+        self._buffers, self._first = buffers, first
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         cursor = self._cursor
@@ -96,7 +96,7 @@ class PaddedLayer(DynamicLayer):
         original = self._original
         keys, values = (buffer[:, :, : length - self._first] for buffer in self._buffers)
         if isinstance(original, StaticLayer):
-            if (new := length - self._prefilled) > 0:
+            if (new := length - int(original.get_seq_length())) > 0:
                 original.update(keys[:, :, -new:], values[:, :, -new:])
             return
         if original.is_sliding:

@@ -1,4 +1,4 @@
-"""Lets objects that were pickled by release 0.1 load, although some of their attributes have new names."""
+"""Lets objects be pickled and copied while they are in use, and lets those of release 0.1 load."""
 
 from typing import Any
 
@@ -18,6 +18,11 @@ _RENAMED = {
     "taps": "aux_layers",
     "trust": "weights",
 }
+
+
+def copy_attributes(self: Any) -> dict[str, Any]:
+    """A `__getstate__` for objects that threads share, since a dict must not grow while it is being pickled."""
+    return {name: one.copy() if isinstance(one, dict | set) else one for name, one in vars(self).copy().items()}
 
 
 def restore_attributes(self: Any, state: dict[str, Any]) -> None:

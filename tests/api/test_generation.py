@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from transformers import GenerationMixin
+from transformers import AutoModelForCausalLM, GenerationMixin
 
 import hf_specgen
 from hf_specgen.api.generation import install_hook
@@ -53,13 +53,13 @@ def test_the_figures_match_the_passes_that_ran():
     model, sizes = tiny_model(), []
     drafter = hf_specgen.load_drafter(model, budget=5)
     model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter)
-    model.register_forward_hook(lambda module, _, outputs: sizes.append((module, outputs.logits.shape[1])))
+    model.register_forward_hook(lambda _module, _args, outputs: sizes.append(outputs.logits.shape[1]))
     output = model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter, return_dict_in_generate=True)
 
     stats = output.speculation
-    assert sizes == [(model, len(one.trees[0])) for one in stats.rounds]
+    assert sizes == [len(one.trees[0]) for one in stats.rounds]
     assert (stats.tokens, stats.passes, stats.accepted) == (30, len(sizes), 30 - len(sizes))
-    assert stats.drafted == sum(size - 1 for _, size in sizes)
+    assert stats.drafted == sum(size - 1 for size in sizes)
     assert stats.tokens_per_pass == 30 / len(sizes) > 1.5
     assert [token for one in stats.rounds for token in one.tokens[0]] == output.sequences[0, 12:].tolist()
     assert drafter.stats.tokens == 60
@@ -76,13 +76,33 @@ def test_each_reason_is_warned_about_once(llama):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             llama.generate(**PROMPT, max_new_tokens=2, num_beams=2, assistant_model=drafter)
-    assert [str(one.message) for one in caught] == ["Generating without speculation: beam search cannot use drafts."]
+    assert [str(one.message) for one in caught] == [
+        "Generating without speculation: beam search cannot use drafts: pass `num_beams=1`."
+    ]
 
 
 def test_dropout_runs_plain():
     model = tiny_model("gpt2").train()
     with pytest.warns(hf_specgen.FallbackWarning, match="model.eval"):
         model.generate(**PROMPT, max_new_tokens=2, assistant_model=hf_specgen.load_drafter(model))
+
+
+def test_dropout_in_one_part_runs_plain():
+    model = tiny_model("gpt2")
+    model.transformer.h[1].mlp.train()
+    with pytest.warns(hf_specgen.FallbackWarning, match="model.eval"):
+        model.generate(**PROMPT, max_new_tokens=2, assistant_model=hf_specgen.load_drafter(model))
+
+
+def test_use_cache_left_off_in_a_saved_config_is_named_and_its_remedy_works(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, use_cache=False)
+    model.generation_config.use_cache = False
+    options = {**PROMPT, "max_new_tokens": 20, "assistant_model": hf_specgen.load_drafter(model, model, budget=4)}
+    with pytest.warns(hf_specgen.FallbackWarning, match="model's own config says `use_cache=False`.*`use_cache=True`"):
+        model.generate(**options)
+    assert model.generate(**options, use_cache=True, return_dict_in_generate=True).speculation.accepted > 0
 
 
 def test_verifier_names(llama):

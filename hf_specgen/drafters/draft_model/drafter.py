@@ -36,7 +36,7 @@ class ModelDrafter(Drafter[AcceptanceRates]):
         self.draft_model, self.vocabulary = draft_model, vocabulary
         self.hidden_size = getattr(draft_model.get_output_embeddings(), "in_features", None)
         super().__init__(model, settings)
-        if obstacle := self.runner_for(draft_model).warm_up(timed=False):
+        if obstacle := self.runner_for(draft_model).warm_up(timed=False, is_target=False):
             raise ValueError(
                 f"This {type(draft_model).__name__} cannot draft, so choose another model or the default drafter: "
                 f"{obstacle}."

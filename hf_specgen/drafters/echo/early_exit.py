@@ -73,7 +73,7 @@ class EarlyExitBatch(FlatBatch):
         self.explore({key: tree.leading_to([len(tree) - 1]).first(2) for key, tree in trees.items()})
 
     def _score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int]) -> dict[int, ScoredTree]:
-        if not self._explored or self.watch.saw_change:
+        if not self._explored:
             return super()._score(trees, chunks)
         self._scored_as, _ = self._run_early(trees, _halt)
         ordered = {key: sorted(set(numbers)) for key, numbers in self._scored_as.items()}
@@ -119,7 +119,7 @@ class EarlyExitBatch(FlatBatch):
         return numbers, {}  # the pass was halted after the early layers
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
-        # Hooks on the whole model are meant for its real logits, and calling `forward` leaves them out.
+        # A hook on the whole model counts its real passes, and calling `forward` leaves them out.
         return self._view.forward(**inputs) if self._is_early else super()._forward(inputs)
 
     def _commit(self, paths: Mapping[int, Sequence[int]]) -> None:

@@ -1,11 +1,12 @@
 """What followed each short context: in the text, and in the target's predictions."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable
 from operator import itemgetter
 
 from ...core.top_k import TopK
+from ...hf.config import shallow_copy
+from ...utils.pickles import copy_attributes
 
 NGram = tuple[int, ...]
 
@@ -30,6 +31,8 @@ class ContextTable:
     Entries are replaced whole and only copies are iterated over, so threads need no lock.
     """
 
+    __getstate__ = copy_attributes
+
     def __init__(self, lengths: tuple[int, ...], keep: int, rate: float, capacity: int) -> None:
         self.lengths = lengths
         self._keep, self._rate, self._half = keep, rate, capacity // 2
@@ -50,9 +53,7 @@ class ContextTable:
 
     def fork(self) -> "ContextTable":
         """An independent copy. The older half is never written to, so it can be shared."""
-        twin = copy.copy(self)
-        twin._newer = dict(self._newer)
-        return twin
+        return shallow_copy(self, _newer=dict(self._newer))
 
     def matches(self, context: NGram) -> list[TopK]:
         """The entries for the suffixes of `context`, from the shortest up to the first unknown one."""
@@ -79,6 +80,8 @@ class ContextTable:
 
 class FrequentTokens:
     """The commonest tokens of all text so far, for when no context matches."""
+
+    __getstate__ = copy_attributes
 
     def __init__(self, keep: int) -> None:
         self.prediction: TopK = ((), ())

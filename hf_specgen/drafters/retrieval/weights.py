@@ -1,6 +1,7 @@
 """How often each source of candidates is right, learned from the tokens that are emitted."""
 
 from ...core.top_k import TopK
+from ...utils.pickles import copy_attributes
 
 Sources = dict[str, TopK]  # by name; the names are saved, so they must not change
 Bucket = tuple[int, ...]  # a kind of node, such as one with matches of certain lengths
@@ -14,6 +15,8 @@ class MixtureWeights:
     There is one set for each bucket, since a short match is less often right when there is also a long one.
     They sum to less than 1: the rest is the probability of a token that no source named.
     """
+
+    __getstate__ = copy_attributes
 
     def __init__(self) -> None:
         self.tallies: dict[tuple[Bucket, str], tuple[float, float]] = {}  # hits and attempts

@@ -28,19 +28,19 @@ def is_plain_norm(module: Any, dtype: torch.dtype, lanes: int) -> bool:
         and (weight.ndim, weight.dtype, weight.device.type) == (1, dtype, "cpu")
         and weight.is_contiguous()
         and len(weight) % lanes == 0
-        and _takes_only_states(kind)
-        and _computes_the_same(kind, dtype, lanes)
+        and _takes_only_states(kind.forward)
+        and _computes_the_same(kind, kind.forward, dtype, lanes)
     )
 
 
 @cache
-def _takes_only_states(kind: Any) -> bool:
-    return len(inspect.signature(kind.forward).parameters) == 2
+def _takes_only_states(forward: Any) -> bool:
+    return len(inspect.signature(forward).parameters) == 2
 
 
 @cache
-def _computes_the_same(kind: Any, dtype: torch.dtype, lanes: int) -> bool:
-    """Whether our kernel matches this class on random inputs.
+def _computes_the_same(kind: Any, forward: Any, dtype: torch.dtype, lanes: int) -> bool:
+    """Whether our kernel matches this class's present `forward` on random inputs.
 
     Every model has its own RMSNorm class, and they differ: some add one to the weight, or round at another step.
     """
@@ -48,7 +48,7 @@ def _computes_the_same(kind: Any, dtype: torch.dtype, lanes: int) -> bool:
     inputs, module = torch.stack(rows) + 1, object.__new__(kind)
     vars(module).update(vars(nn.Module()), weight=weight, variance_epsilon=0.5)
     try:
-        expected = kind.forward(module, inputs)
+        expected = forward(module, inputs)
         close = torch.isclose(rms_norm(inputs, weight, 0.5, lanes=lanes), expected, rtol=1e-6, atol=0)
     except Exception:  # the class needs other attributes, or returns another type
         return False

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...core.layout import Layout
 from ...core.operators import Operators
@@ -17,7 +18,6 @@ from ...utils import disk_cache
 from . import attention, autotune, host, linear, norm
 
 FEW_QUERIES = 64  # with a mask and more queries than this, the matrix products of SDPA are faster
-_sdpa = AttentionInterface()["sdpa"]
 _batch_invariant = ContextVar("batch_invariant", default=False)
 
 
@@ -182,7 +182,8 @@ def _attend(
         scale = options.get("scaling")
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         return attention.attention(query, key, value, mask, scale, lanes=lanes), None
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
     if ordinary and widen and queries > 1 and (mask is None or mask.dtype == torch.bool):
-        result, _ = _sdpa(module, query.float(), key.float(), value.float(), mask, **options)
+        result, _ = sdpa(module, query.float(), key.float(), value.float(), mask, **options)
         return result.to(query.dtype), None
-    return _sdpa(module, query, key, value, mask, **options)
+    return sdpa(module, query, key, value, mask, **options)

@@ -1,3 +1,6 @@
+import copy
+import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,6 +92,33 @@ def test_threads_share_a_model_and_a_drafter(source, budget):
         assert list(pool.map(run, range(12))) == expected
     assert drafter.stats.tokens == 8 * 20
     assert drafter.stats.accepted > 0
+
+
+@pytest.mark.parametrize("source", ["retrieval", "echo", "dels"])
+def test_a_drafter_is_copied_while_another_thread_generates_with_it(source):
+    model, interval = tiny_model(num_hidden_layers=2), sys.getswitchinterval()
+    if source == "dels":
+        drafter = network_drafter(source, model, taps=[1], retrieval=True, budget=16)
+    else:
+        drafter = hf_specgen.load_drafter(model, source, budget=16)
+
+    def run(seed):
+        model.generate(**random_prompts([100], seed), max_new_tokens=6, assistant_model=drafter)
+
+    run(0)
+    sys.setswitchinterval(1e-4)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            calls, copies = [pool.submit(run, seed) for seed in range(1, 6)], []
+            while not calls[-1].done():
+                copies = [copy.deepcopy(drafter), pickle.loads(pickle.dumps(drafter))]
+    finally:
+        sys.setswitchinterval(interval)
+    for one in copies:
+        output = model.generate(**PROMPT, max_new_tokens=9, assistant_model=one)
+        assert torch.equal(output, model.generate(**PROMPT, max_new_tokens=9))
+    assert [call.result() for call in calls] == [None] * 5
+    assert copies
 
 
 def test_a_drafter_for_another_model_is_refused(oracle, llama):

@@ -86,10 +86,10 @@ def test_a_streamer_still_works_when_the_call_runs_plain(llama):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 2}, "beam search"),
+        ({"num_beams": 2}, "beam search cannot use drafts: pass `num_beams=1`"),
         ({"num_beams": 2, "do_sample": True}, "beam sample"),
-        ({"use_cache": False}, "use_cache=False"),
-        ({"prompt_lookup_num_tokens": 3}, "own assisted generation"),
+        ({"use_cache": False}, "no cache to verify drafts against: pass `use_cache=True`"),
+        ({"prompt_lookup_num_tokens": 3}, "own assisted generation runs instead: leave out `prompt_lookup_num_tokens`"),
     ],
 )
 def test_other_modes_run_plain_with_the_reason(oracle, llama, options, reason):

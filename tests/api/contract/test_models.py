@@ -2,8 +2,11 @@ import pytest
 import torch
 import transformers
 
-from ...support.oracle import Oracle
-from ...support.releases import RECURRENT, speculating
+from hf_specgen import load_drafter
+
+from ...support.oracle import DRAFTERS, Oracle
+from ...support.releases import CACHE, RECURRENT, speculating
+from ...support.state import differences, state_of
 from ...support.tiny import random_prompts, shared_model, tiny_config, tiny_model
 
 PROMPT = random_prompts()
@@ -86,7 +89,8 @@ def test_an_image_text_model(oracle):
     )
 
 
-def test_an_image_text_model_with_positions_in_three_dimensions():
+def qwen_vl():
+    """A model with positions in three dimensions, and a prompt with an image."""
     text = tiny_config(
         "qwen2_vl_text", rope_parameters={"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     )
@@ -101,4 +105,60 @@ def test_an_image_text_model_with_positions_in_three_dimensions():
     ids = torch.tensor([[5, 3, 1, 1, 1, 1, 8, 9]])
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 1).long(), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     inputs["pixel_values"] = torch.randn(16, 24, generator=torch.Generator().manual_seed(0))
-    Oracle("scripted").check(model, inputs, output_logits=True)
+    return model, inputs
+
+
+def test_an_image_text_model_with_positions_in_three_dimensions():
+    Oracle("scripted").check(*qwen_vl(), output_logits=True)
+
+
+@pytest.mark.parametrize("kind", ["retrieval", "echo", "itself", "compiled"])
+def test_loading_a_drafter_between_turns_keeps_the_positions_that_the_model_stored(kind):
+    (model, image), (reference, _) = qwen_vl(), qwen_vl()
+    options = {"max_new_tokens": 12, "suppress_tokens": [1, 3], "return_dict_in_generate": True}
+
+    def second_turn(one, drafter):
+        first = one.generate(**image, **options)
+        ids = torch.cat([first.sequences, torch.tensor([[7, 8]])], dim=1)
+        inputs = {"attention_mask": torch.ones_like(ids), CACHE: first[CACHE], "assistant_model": drafter()}
+        return one.generate(ids, **inputs, **options).sequences
+
+    if kind == "compiled":  # it has no view, so made-up tokens run on the model itself
+        for one in (model, reference):
+            one.forward = torch.compiler.disable(one.forward)
+    source = {"itself": model, "compiled": None}.get(kind, kind)
+    assert torch.equal(second_turn(model, lambda: load_drafter(model, source)), second_turn(reference, lambda: None))
+    assert model.model.rope_deltas.tolist() == [[-2]]
+    assert not differences(state_of(model), state_of(reference))
+
+
+@pytest.mark.parametrize("has_view", [True, False])
+def test_dynamic_rope_is_left_as_plain_decoding_leaves_it(has_view):
+    models = [tiny_model(rope_parameters=dict(DYNAMIC_ROPE), max_position_embeddings=26) for _ in range(2)]
+    for one in models if not has_view else ():
+        one.forward = torch.compiler.disable(one.forward)
+    model, reference = models
+    for one in models:
+        one.generate(**PROMPT, max_new_tokens=20)
+    drafter = load_drafter(model)
+    assert not differences(state_of(model), state_of(reference))
+    model.generate(**PROMPT, max_new_tokens=30, assistant_model=drafter)
+    reference.generate(**PROMPT, max_new_tokens=30)
+    assert model.model.rotary_emb.max_seq_len_cached == 41
+    assert not differences(state_of(model), state_of(reference))
+
+
+@pytest.mark.parametrize("size", [70, 200])
+@pytest.mark.parametrize("name", ["retrieval", "echo", "perfect-model"])
+def test_a_drafter_follows_resized_embeddings(name, size):
+    model, prompt = tiny_model(), {"input_ids": PROMPT["input_ids"] % 60, "max_new_tokens": 30}
+    drafter = DRAFTERS[name](model, None)
+    model.generate(**prompt, assistant_model=drafter)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    prompt["input_ids"][0, 3] = size - 1
+    for _ in range(2):
+        output = model.generate(**prompt, assistant_model=drafter, return_dict_in_generate=True)
+        assert torch.equal(output.sequences, model.generate(**prompt))
+    assert output.speculation.accepted > 5
+    assert f"vocabulary {size}" in repr(drafter)

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import warnings
 
 import peft
 import pytest
@@ -39,13 +38,13 @@ def test_lora_adapters_on_off_and_merged(oracle):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_adapters_that_add_virtual_tokens(kind):
+@pytest.mark.parametrize(("kind", "name"), [(peft.PromptTuningConfig, "prompt"), (peft.PrefixTuningConfig, "prefix")])
+def test_adapters_that_add_virtual_tokens(kind, name):
     torch.manual_seed(0)
     model = peft.get_peft_model(tiny_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
     expected = model.generate(**PROMPT, max_new_tokens=20)
     drafter = DRAFTERS["retrieval"](model, None)
-    with pytest.warns(FallbackWarning):
+    with pytest.warns(FallbackWarning, match=f"PEFT's {name} tuning"):
         assert torch.equal(model.generate(**PROMPT, max_new_tokens=20, assistant_model=drafter), expected)
 
 
@@ -56,7 +55,7 @@ def test_an_adapter_for_each_row():
     names = {"adapter_names": ["default", "__base__"], "max_new_tokens": 20}
     names["eos_token_id"] = model.generate(**batch, **names)[0, 15].item()
     drafter = DRAFTERS["retrieval"](model, None)
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+    with pytest.warns(FallbackWarning, match="adapter_names"):
         assert torch.equal(model.generate(**batch, **names, assistant_model=drafter), model.generate(**batch, **names))
 
 
