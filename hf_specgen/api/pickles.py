@@ -8,6 +8,8 @@ from typing import Any
 _PACKAGE = __name__.partition(".")[0]
 _MOVED_MODULES = {
     "budget": "core.history",
+    "data": "utils.data",
+    "data.examples": "utils.data.examples",
     "drafters.echo.pace": "drafters.echo.policy",
     "drafters.model": "drafters.draft_model",
     "drafters.model.drafter": "drafters.draft_model.drafter",

@@ -1,19 +1,19 @@
-"""From a record in any common layout to a conversation or a plain text."""
+"""Users' examples: conversations and plain texts."""
 
-import json
+import logging
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from .records import field_name, read_records
+from .fields import ANSWERS, LABELS, MAIN, BadRecord, field_name, filled_fields, quote
+from .layouts import as_messages, take_conversation, take_text
+from .limits import USE_LESS, check_limits
+from .messages import Message, is_message
+from .records import read_records
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "question")
-_ANSWERS = ("answer", "response", "completion", "output")
-_FIELDS = (*_CONVERSATIONS, "turns", *_PROMPTS, "text")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
-_ROLES |= {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
-Message = tuple[str, str]  # a role and its text
+logger = logging.getLogger(__name__)
+# Not worth a warning: pandas' row numbers, and Spec-Bench's reference answers.
+_BOOKKEEPING = {*LABELS, "index", "unnamed:_0", "__index_level_0__", "reference"}
 
 
 @dataclass(frozen=True)
@@ -31,95 +31,71 @@ class Example:
         return tuple(text for role, text in self.messages if role == "user") or (self.text,)
 
 
-class _BadRecord(Exception):
-    pass
-
-
 def read_examples(source: str | os.PathLike[str]) -> list[Example]:
     examples: list[Example] = []
-    for place, record in read_records(source, _FIELDS):
-        if _is_blank_text(record):
-            continue
-        try:
-            examples.append(replace(_example(record, len(examples) + 1), place=place))
-        except _BadRecord as fault:
-            raise ValueError(f"{place}, {fault}.") from None
+    ignored: set[str] = set()
+    try:
+        for place, record in read_records(source):
+            try:
+                check_limits(record)
+                if example := _example(_as_object(record), len(examples) + 1, place, ignored):
+                    examples.append(example)
+            except BadRecord as fault:
+                raise ValueError(f"{place}, {fault}.") from None
+    except MemoryError:
+        examples.clear()
+        raise ValueError(f"{source} does not fit in memory: {USE_LESS}.") from None
     if not examples:
         raise ValueError(
             f'{source} holds no prompts or texts: add some, such as {{"prompt": "Why is the sea salty?"}}.'
         )
+    if names := sorted(ignored - _BOOKKEEPING):
+        logger.warning(
+            "%s has fields that are not used: %s. If the model should see one, move its text to the prompt or answer.",
+            source,
+            ", ".join(map(quote, names[:20])),
+        )
     return examples
 
 
-def _is_blank_text(record: Any) -> bool:
-    """Data sets of plain text keep their blank lines as rows."""
-    return isinstance(record, dict) and "text" in map(field_name, record) and _fields(record).keys().isdisjoint(_FIELDS)
+def _as_object(record: Any) -> dict[str, Any]:
+    if isinstance(record, dict):
+        return record
+    if isinstance(record, str):
+        return {"text": record}
+    if isinstance(record, list) and any(map(is_message, record)):
+        return {"messages": record}
+    raise BadRecord(
+        f"has {quote(record)}, without field names: make it an object with a 'prompt', "
+        "as pandas does with orient='records'"
+    )
 
 
-def _example(record: Any, number: int) -> Example:
-    if isinstance(record, str | list):
-        record = {"text" if isinstance(record, str) else "messages": record}
-    fields = _fields(record)
+def _example(record: dict[str, Any], number: int, place: str, ignored: set[str]) -> Example | None:
+    fields = filled_fields(record)
     identifier = str(fields.get("question_id", fields.get("id", number))).strip()
     category = str(fields.get("category", "")).strip().lower()
-    name = next((name for name in _FIELDS if name in fields), None)
+    name = next((name for name in MAIN if name in fields), None)
     if name is None:
-        raise _BadRecord("has no text: give it a 'prompt', 'text', 'messages', 'conversations' or 'turns' field")
-    value = fields[name]
-    if name == "text":
-        return Example(identifier, category, text=_words(value, name))
-    if name == "turns":
-        messages = [("user", _words(turn, name)) for turn in _items(value, name)]
-    elif name in _CONVERSATIONS or isinstance(value, list):
-        messages = [message for message in map(_message, _items(value, name)) if message[1]]
+        names = [field_name(str(name)) for name in record]
+        if "text" in names and fields.keys().isdisjoint(ANSWERS):  # plain text keeps its blank lines as rows
+            return None
+        if blank := next((name for name in MAIN if name in names), None):
+            raise BadRecord(f"has nothing in {blank!r}: fill it in, or remove that record")
+        raise BadRecord(
+            f"has no text in its fields {quote(', '.join(names))}: "
+            "give it a 'prompt', 'text', 'messages', 'conversations' or 'turns' field"
+        )
+    if name == "text" or (name == "chosen" and as_messages(fields[name], name) is None):
+        example = Example(identifier, category, text=take_text(fields, name), place=place)
     else:
-        parts = [_words(fields[part], part) for part in (name, "input", "context") if part in fields]
-        messages = [("user", "\n\n".join(parts))]
-        if isinstance(fields.get("system"), str):
-            messages.insert(0, ("system", _words(fields["system"], "system")))
-    answer = next((fields[part] for part in _ANSWERS if part in fields), None) if name in _PROMPTS else None
-    if isinstance(answer, str | int | float):
-        messages.append(("assistant", _words(str(answer), "answer")))
-    if all(role != "user" for role, _ in messages):
-        raise _BadRecord(f"has no message from the user: add one to {name!r}")
-    return Example(identifier, category, tuple(messages))
+        example = Example(identifier, category, tuple(take_conversation(fields, name, ignored)), place=place)
+    ignored.update(name for name in fields.keys() - ignored - _BOOKKEEPING if not _is_copy(name, fields[name], example))
+    return example
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    """The record's fields under normalised names, without the blank ones."""
-    items = record.items() if isinstance(record, dict) else ()
-    return {field_name(name): value for name, value in items if value is not None and str(value).strip()}
-
-
-def _items(value: Any, name: str) -> list[Any]:
-    """The value as a list. A CSV or TSV cell holds a list as JSON text."""
-    if isinstance(value, str):
-        try:
-            parsed = json.loads(value)
-        except ValueError:
-            parsed = None
-        value = parsed if isinstance(parsed, list) else [value]
-    if not isinstance(value, list) or not value:
-        raise _BadRecord(f"needs a list that is not empty in {name!r}")
-    return value
-
-
-def _message(item: Any) -> Message:
-    fields = _fields(item)
-    role = _ROLES.get(field_name(fields.get("role", fields.get("from"))))
-    if role is None:
-        raise _BadRecord("has a message without a known role: give each a 'role' of system, user, assistant or tool")
-    content = fields.get("content", fields.get("value"))
-    if isinstance(content, list):  # a list of content parts, of which only the text is used
-        content = "\n".join(part if isinstance(part, str) else str(_fields(part).get("text", "")) for part in content)
-    return role, "" if role != "user" and not content else _words(content, "content")  # a tool call has no text
-
-
-def _words(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise _BadRecord(f"needs text that is not empty in {name!r}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise _BadRecord(f"has half of a surrogate pair in {name!r}: remove that escape") from None
-    return value.strip()
+def _is_copy(name: str, value: Any, example: Example) -> bool:
+    """Many data sets give the prompt twice, or add the whole example as formatted text."""
+    if name not in MAIN or not isinstance(value, str):
+        return False
+    return any(value.strip() in turn or turn in value for turn in example.user_turns)

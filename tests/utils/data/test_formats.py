@@ -62,7 +62,7 @@ def test_plain_texts(tmp_path, name, content):
                 b"7",
                 b'{"turns": [3]}',
                 b'{"prompt": " "}',
-                b'{"text": "\xfc"}',
+                b'{"text": "\x00"}',
                 b'{"text": "\\ud800"}',
                 b'{"messages": [{"role": "narrator", "content": "a"}]}',
                 b'{"messages": [{"role": "system", "content": "a"}]}',
