@@ -1,5 +1,6 @@
 """The questions of a benchmark: the user's turns of each example, in Spec-Bench's categories."""
 
+import logging
 import os
 import random
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ..utils.data import read_examples
 
+logger = logging.getLogger(__name__)
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # Spec-Bench reports these eight MT-Bench categories as one group.
 _CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
@@ -21,13 +23,20 @@ class Question:
 
 
 def read_questions(source: str | os.PathLike[str]) -> list[Question]:
+    examples = read_examples(source)
+    if place := next((one.place for one in examples for role, _ in one.messages if role in ("system", "tool")), None):
+        logger.warning(
+            "%s, has a system prompt or a tool's message, but the benchmark sends only the user's turns. "
+            "To include that text, move it to a user's turn.",
+            place,
+        )
     return [
         Question(
             example.identifier,
             "conversation" if example.category in _CONVERSATION else example.category or "other",
             example.user_turns,
         )
-        for example in read_examples(source)
+        for example in examples
     ]
 
 

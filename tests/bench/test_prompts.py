@@ -18,3 +18,9 @@ def test_a_sample_takes_the_six_groups_in_turn():
     categories = [question.category for question in sample]
     assert categories[:6] == categories[6:] == list(dict.fromkeys(categories))
     assert sample == sample_questions(questions, 2, seed=0) != sample_questions(questions, 2, seed=1)
+
+
+def test_a_warning_says_that_system_prompts_are_not_sent(tmp_path, caplog):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"system": "Be brief.", "prompt": "b"}')
+    assert [question.turns for question in read_questions(tmp_path / "prompts.jsonl")] == [("a",), ("b",)]
+    assert "line 2, has a system prompt" in caplog.text

@@ -19,7 +19,8 @@ def read_problems(model: Any, tokenizer: Any, examples: Sequence[Example], rewar
     problems = []
     for example in examples:
         count = max((place + 1 for place, (role, _) in enumerate(example.messages) if role == "user"), default=0)
-        answer = next((text for role, text in example.messages[count:] if role == "assistant"), "")
+        # The answer is the assistant's last message, because tool calls may come before it.
+        answer = next((text for role, text in reversed(example.messages[count:]) if role == "assistant"), "")
         if not answer and needs_answers(reward):
             raise ValueError(f"{example.place}, has no answer for the reward to compare with: add an 'answer' field.")
         prompt = chat_tokens(tokenizer, example, count, is_prompt=True) if count else tokenizer.encode(example.text)
