@@ -10,7 +10,7 @@ from .fields import BadRecord
 from .limits import MOST_LEVELS, TOO_DEEP, check_limits
 
 # A string or a closing bracket, and then any space that alone separates it from the next item.
-_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"{\[]))?""")
+_ITEM_END = re.compile(r"""('(?:[^'\\]+|\\.)*'?|"(?:[^"\\]+|\\.)*"?|[\]}])(\s+(?=['"{\[]))?""")
 _TOO_DEEP = re.compile(rf"(?:[\[(]\s*){{{MOST_LEVELS + 1}}}")
 
 

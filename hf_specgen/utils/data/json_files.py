@@ -12,9 +12,10 @@ from .limits import TOO_DEEP
 from .messages import is_message
 
 _BETWEEN = re.compile(r"[\s,]*")
+# Strings are matched whole, so that nothing in them is taken for a comment. Long runs of JSON keep the matches few.
 _JSON_OR_EXTRA = re.compile(
     r"""
-    (?P<json> (?: "(?:[^"\\\n]++|\\.)*+"? | [^"/\#`~,]++ | ,(?!(?:\s|//.*)*+[\]}]) )++ )
+    (?P<json> (?: "(?:[^"\\\n]+|\\.)*"? | [^"/\#`~,]+ | ,(?!\s*(?://.*\n\s*)*[\]}]) ){1,1000} )
     | (?://|\#).* | /\*(?s:.*?)(?:\*/|(?P<unclosed>\Z))  # comments
     | (?:```|~~~)[`~]*[\w+-]*                            # Markdown fences
     | ,                                                  # trailing commas
