@@ -8,8 +8,15 @@ Importing this package wraps `GenerationMixin.generate`. Calls without one of ou
 
 from typing import TYPE_CHECKING, Any
 
+from .utils import command as _command
+
 # This comes first, so that an unsupported release of Transformers gets a clear message.
-from .hf import versions as _versions  # noqa: F401
+try:
+    from .hf import versions as _versions  # noqa: F401
+except ImportError as _error:
+    if _command.is_command():  # its `main` cannot catch this, since the package is imported before it runs
+        raise SystemExit(_command.report(str(_error).partition("\n")[0])) from None
+    raise
 
 # isort: split
 from .api.generation import FallbackWarning

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from ..api.sources import UnknownOptionError
+from ..utils.command import report
 from ..utils.version import __version__
 from . import bench, bench_attention, export, generate, profile, train
 
@@ -30,7 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError, UnknownOptionError) as error:
-        print(f"hf-specgen: {error}", file=sys.stderr)
-        return 2
+        return report(error)
     except KeyboardInterrupt:
         return 130

@@ -57,6 +57,29 @@ def test_other_releases_of_transformers_are_refused(release):
         check_release(release)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "is_command"),
+    [
+        (["hf-specgen", "--help"], True),
+        (["-m", "hf_specgen", "generate", "Hi"], True),
+        (["-B", "-mhf_specgen"], True),
+        (["-c", "import hf_specgen"], False),
+        (["-m", "app", "hf_specgen"], False),
+    ],
+)
+def test_an_unsupported_release_gives_the_command_one_sentence(tmp_path, arguments, is_command):
+    (tmp_path / "transformers.py").write_text("__version__ = '4.57.1'")
+    (tmp_path / "hf-specgen").write_text("from hf_specgen.cli import main")
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__init__.py").write_text("import hf_specgen")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    *traceback, last = done.stderr.splitlines()
+    assert (done.returncode, bool(traceback)) == ((2, False) if is_command else (1, True))
+    assert last.startswith(f"{'hf-specgen' if is_command else 'ImportError'}: hf_specgen supports Transformers")
+
+
 def test_only_an_untested_release_is_warned_of(recwarn):
     for release in (f"{OLDEST}.0", f"{NEWEST}.9", "5.99.0"):
         check_release(release)
