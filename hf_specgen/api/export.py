@@ -13,7 +13,7 @@ from ..checkpoints import check_destination
 from ..drafters.base import Drafter
 from ..drafters.dflash import DFlashDrafter
 from ..networks.dflash import DFlashConfig
-from ..utils.files import write_all_atomically
+from ..utils.staging import write_all_atomically
 from ..utils.version import __version__
 
 EXPORT_MARK = "hf_specgen_version"

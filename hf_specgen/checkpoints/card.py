@@ -20,11 +20,19 @@ _ABOUT = {
 }
 
 
-def read_card(folder: Path) -> str | None:
-    return (folder / CARD).read_text(encoding="utf-8-sig") if (folder / CARD).exists() else None
+def read_card(folder: Path) -> bytes | None:
+    """The card is kept as bytes, so that the user's text survives in any encoding."""
+    try:
+        return (folder / CARD).read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise OSError(
+            f"Cannot read {str(folder / CARD)!r} ({error.strerror}): make it readable, or move it away."
+        ) from error
 
 
-def drafter_card(contents: Contents, target: str, source: str, old: str | None) -> str:
+def drafter_card(contents: Contents, target: str, source: str, old: bytes | None) -> bytes:
     if contents.method == "diversed":
         return _ensemble_card(contents, target, source, old)
     about = f"# A drafter for hf_specgen\n\n{_ABOUT[contents.method]} It does not change the text."
@@ -33,7 +41,7 @@ def drafter_card(contents: Contents, target: str, source: str, old: str | None) 
     return _card(about, target, _usage(target or "MODEL", arguments), contents.training, old, "hf_specgen")
 
 
-def _ensemble_card(contents: Contents, target: str, source: str, old: str | None) -> str:
+def _ensemble_card(contents: Contents, target: str, source: str, old: bytes | None) -> bytes:
     about = (
         "# An ensemble head for hf_specgen\n\nA head for DIVERSED (arXiv 2604.07622), which verifies drafts against a "
         "mixture of model and drafter. **It is lossy: it changes the text.** Measure it on any task but its own."
@@ -42,7 +50,7 @@ def _ensemble_card(contents: Contents, target: str, source: str, old: str | None
     return _card(about, target, _usage(target or "MODEL", drafter, source), contents.training, old, "hf_specgen")
 
 
-def layerskip_card(target: str, training: dict[str, Any], old: str | None) -> str:
+def layerskip_card(target: str, training: dict[str, Any], old: bytes | None) -> bytes:
     about = (
         "# A model tuned for early exit\n\nFine-tuned as in LayerSkip (arXiv 2404.16710), for ECHO's dual loop in "
         "hf_specgen. **This is a changed model: it writes other text than its base, and may be worse.** "
@@ -62,7 +70,9 @@ def _usage(model: str, arguments: str, head: str | None = None) -> str:
     )
 
 
-def _card(about: str, target: str, usage: str, training: dict[str, Any] | None, old: str | None, library: str) -> str:
+def _card(
+    about: str, target: str, usage: str, training: dict[str, Any] | None, old: bytes | None, library: str
+) -> bytes:
     parts = [_START, about, _fenced(usage, "python")]
     if training:
         figures = training["held_out"].items()
@@ -73,7 +83,7 @@ def _card(about: str, target: str, usage: str, training: dict[str, Any] | None, 
             "| On held-out text | Before | After |\n|---|---|---|\n"
             + "\n".join(f"| {name} | {pair['before']:.3f} | {pair['after']:.3f} |" for name, pair in figures),
         ]
-    section = "\n\n".join([*parts, _END])
+    section = "\n\n".join([*parts, _END]).encode(errors="replace")
     if old is None:
         metadata = ModelCardData(
             library_name=library,
@@ -81,11 +91,18 @@ def _card(about: str, target: str, usage: str, training: dict[str, Any] | None, 
             pipeline_tag="text-generation",
             tags=["speculative-decoding", "hf_specgen"],
         )
-        return f"---\n{metadata.to_yaml()}\n---\n\n{section}\n"
-    before, found, rest = old.partition(_START)
-    if found and _END in rest:
-        return before + section + rest.partition(_END)[2]
-    return f"{old.replace(_START, '').rstrip()}\n\n{section}\n"
+        return f"---\n{metadata.to_yaml()}\n---\n\n".encode() + section + b"\n"
+    return _with_section(old, section)
+
+
+def _with_section(card: bytes, section: bytes) -> bytes:
+    if b"\0" in card:  # UTF-16, for example, which added UTF-8 would make unreadable
+        return card
+    before, found, rest = card.partition(_START.encode())
+    if found and _END.encode() in rest:
+        return before + section + rest.partition(_END.encode())[2]
+    card = card.replace(_START.encode(), b"")
+    return card + (b"\n" if card.endswith(b"\n") else b"\n\n") + section + b"\n"
 
 
 def _fenced(code: str, language: str) -> str:

@@ -9,18 +9,18 @@ from typing import Any
 
 import safetensors.torch
 
-from ..utils.files import write_all_atomically
+from ..utils.configs import read_config
+from ..utils.staging import write_all_atomically
 from .card import CARD, drafter_card, read_card
 from .contents import Contents, TargetIdentity
+from .destination import CONFIG, MODEL_TYPE, WEIGHTS, check_destination
 
 FORMAT_VERSION = 1
-MODEL_TYPE = "hf_specgen"
-CONFIG, WEIGHTS = "config.json", "drafter.safetensors"
 METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3", "diversed")
 _FINGERPRINT = "target.fingerprint"
 
 
-def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_card: str | None) -> dict[str, bytes]:
+def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_card: bytes | None) -> dict[str, bytes]:
     """The content of each file, by name. `source` is the folder or Hub id in the model card's usage example."""
     tensors = {**contents.tensors, _FINGERPRINT: target.fingerprint}
     weights = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
@@ -39,42 +39,9 @@ def drafter_files(contents: Contents, target: TargetIdentity, source: str, old_c
         config["draft_model"] = draft_model
     return {
         WEIGHTS: weights,
-        CARD: drafter_card(contents, target.name, source, old_card).encode(),
+        CARD: drafter_card(contents, target.name, source, old_card),
         CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
     }
-
-
-def check_destination(folder: Path, overwrite: bool, mark: str | None = None) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise OSError(f"Cannot write to {str(folder)!r}: name a folder that you may create or write to.")
-
-    def existing(name: str) -> bytes | None:
-        path = folder / name
-        return (path.read_bytes() if name == CONFIG else b"") if path.exists() else None  # weights can be huge
-
-    check_replaceable(str(folder), existing, overwrite, mark)
-
-
-def check_replaceable(
-    place: str, existing: Callable[[str], bytes | None], overwrite: bool, mark: str | None = None
-) -> None:
-    """Raises unless `place` holds no model, or holds an earlier result of the same kind and `overwrite` is set.
-
-    Drafters are recognised by their `model_type`. Other results (exports, tuned models) are recognised by the key
-    `mark` in their config.
-    """
-    content = existing(CONFIG)
-    config = parsed_config(content or b"")
-    if mark is not None:
-        is_ours = mark in config
-    else:  # a damaged drafter may be replaced too
-        is_ours = config.get("model_type") == MODEL_TYPE or (not config and existing(WEIGHTS) is not None)
-    holds_work = content is not None or (mark is not None and existing("model.safetensors") is not None)
-    if (holds_work and not is_ours) or existing("adapter_config.json") is not None:
-        raise FileExistsError(f"{place!r} holds a model or other work, which saving would break: choose another place.")
-    if is_ours and not overwrite:
-        raise FileExistsError(f"{place!r} holds an earlier result: choose another place, or pass `overwrite`.")
 
 
 def save_drafter(contents: Contents, target: TargetIdentity, path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -93,11 +60,10 @@ def read_drafter(name: str, find: Callable[[str], Path | None], model: Any) -> C
 
 
 def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents, TargetIdentity] | None:
-    content = path.read_bytes() if (path := find(CONFIG)) else b""
-    config = parsed_config(content)
-    damaged = f"The drafter in {name!r} is damaged (%s): copy, download or train it again."
+    config = read_config(path := find(CONFIG))
+    damaged = f"The drafter in {name.replace('%', '%%')!r} is damaged (%s): copy, download or train it again."
     if config.get("model_type") != MODEL_TYPE:
-        if not config and (MODEL_TYPE.encode() in content or find(WEIGHTS) is not None):
+        if not config and ((path and MODEL_TYPE.encode() in path.read_bytes()) or find(WEIGHTS) is not None):
             raise ValueError(damaged % f"its {CONFIG} is missing or incomplete")
         return None
     version = config.get("format_version")
@@ -108,6 +74,8 @@ def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents,
         raise ValueError(damaged % f"its {CONFIG} has no valid {bad[0]}")
     if not isinstance(networks := config.get("networks", {}), dict):
         raise ValueError(damaged % f"its {CONFIG} has no valid networks")
+    if not isinstance(config.get("training"), dict | None):
+        raise ValueError(damaged % f"its {CONFIG} has no valid training")
     if (path := find(WEIGHTS)) is None:
         raise ValueError(damaged % f"{WEIGHTS} is missing, or could not be fetched")
     if hashlib.sha256(weights := path.read_bytes()).hexdigest() != config.get("weights_sha256"):
@@ -126,11 +94,3 @@ def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str)
             f"{made_for.name or 'another model'}, {made_for.shape}, and this is {this}: "
             f"load that model, or {remedy} for this one."
         )
-
-
-def parsed_config(content: bytes) -> dict[str, Any]:
-    try:
-        config = json.loads(content)
-    except ValueError:
-        return {}
-    return config if isinstance(config, dict) else {}

@@ -7,7 +7,8 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from .card import CARD
 from .contents import Contents, TargetIdentity
-from .folder import check_replaceable, drafter_files
+from .destination import check_replaceable
+from .folder import drafter_files
 
 
 def push_drafter(
@@ -27,14 +28,18 @@ def push_drafter(
     if revision is not None:
         api.create_branch(repo_id, branch=revision, exist_ok=True)
 
-    def existing(name: str) -> bytes | None:
+    def existing(name: str) -> Path | None:
         try:
-            return Path(api.hf_hub_download(repo_id, name, revision=revision)).read_bytes()
+            return Path(api.hf_hub_download(repo_id, name, revision=revision))
         except RemoteEntryNotFoundError:
             return None
 
     check_replaceable(repo_id, existing, overwrite)
     card = existing(CARD)
-    files = drafter_files(contents, target, repo_id, None if card is None else card.decode("utf-8-sig"))
+    files = drafter_files(contents, target, repo_id, None if card is None else card.read_bytes())
+    try:
+        files[CARD] = files[CARD].decode("utf-8-sig").encode()
+    except UnicodeDecodeError:  # the Hub's client uploads only UTF-8 cards, so this one stays as it is
+        del files[CARD]
     additions = [CommitOperationAdd(name, content) for name, content in files.items()]
     return api.create_commit(repo_id, additions, commit_message=commit_message, revision=revision).commit_url

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 
+from ..utils.configs import read_config, too_deep
+from ..utils.staging import PENDING, finish_save, saved_file
 from ..utils.text import first_sentence
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "trust_remote_code")
@@ -42,6 +44,7 @@ def load_model(
     ):
         raise ValueError(f"`dtype` must be 'auto' or a type such as 'bfloat16', not {dtype!r}.")
     hub = _hub_arguments(source, hub)
+    _check_folder(source, hub)
     with _explained(source, "config.json") as name:
         config = transformers.AutoConfig.from_pretrained(name, **hub)
     kind: Any = transformers.AutoModelForCausalLM
@@ -86,6 +89,7 @@ def _layers_on_disk(kind: Any, config: Any, device: torch.device) -> dict[str, A
 
 def load_tokenizer(source: str | os.PathLike[str], **hub: Any) -> Any:
     hub = _hub_arguments(source, hub)
+    _check_folder(source, hub)
     with _explained(source, "tokenizer") as name:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     # Without files, Transformers builds an empty tokenizer from the model's type.
@@ -105,7 +109,7 @@ def file_finder(source: str | os.PathLike[str], **hub: Any) -> Callable[[str], P
         try:
             if is_remote:
                 return Path(hf_hub_download(str(source), name, **hub))
-            path = folder / (hub.get("subfolder") or "") / name
+            path = saved_file(folder / (hub.get("subfolder") or ""), name)
             return path if path.is_file() else None
         except (OSError, ValueError):
             return None
@@ -127,6 +131,18 @@ def _hub_arguments(source: str | os.PathLike[str], hub: dict[str, Any]) -> dict[
     return hub
 
 
+def _check_folder(source: str | os.PathLike[str], hub: dict[str, Any]) -> None:
+    """Completes a killed save, and refuses the configs for which Transformers would give a traceback."""
+    folder = Path(source).expanduser() / (hub.get("subfolder") or "")
+    if (folder / PENDING).is_dir():
+        with suppress(OSError):  # the folder may be read-only
+            finish_save(folder)
+    if (path := folder / "generation_config.json").is_file():
+        read_config(path)
+    if (path := folder / "config.json").is_file() and not read_config(path):
+        raise OSError(f"{str(path)!r} is damaged, so the model could not be loaded: restore the original file.")
+
+
 @contextmanager
 def _explained(source: str | os.PathLike[str], part: str) -> Iterator[str]:
     name = os.path.expanduser(os.fspath(source))
@@ -137,6 +153,8 @@ def _explained(source: str | os.PathLike[str], part: str) -> Iterator[str]:
         raise FileNotFoundError(f"There is no folder {name!r}: check the path, or give a Hub id such as 'owner/model'.")
     try:
         yield name
+    except RecursionError:
+        raise too_deep(f"A JSON file of {name!r}") from None
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if isinstance(error, OSError) and not is_folder:
             raise OSError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from ..checkpoints import TargetIdentity
@@ -19,13 +19,15 @@ from ..utils.data import Example
 from ..utils.disk_cache import cache_folder
 from ..utils.files import write_atomically
 from .job import Job
-from .shards import Shard, shards
+from .shards import Shard, checksum, read_shard, shards, write_shard
 from .writer import Writer
 
+logger = logging.getLogger(__name__)
 BATCH = 32
 LONGEST_TEXT = 1024
 WRITING_TIME = 0.4
 _CACHE_VERSION = 1
+_TEXTS, _WRITTEN = "texts.safetensors", "written"
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,23 @@ def gather_texts(job: Job, examples: Sequence[Example] | None) -> list[Text]:
     They are saved in the checkpoint, because a resumed run has a new time limit and would otherwise gather different
     texts.
     """
-    kept = job.checkpoint / "texts.safetensors"
-    if job.broadcast(kept.exists()):
-        return _unpacked(safetensors.torch.load(kept.read_bytes()))
+    kept = job.checkpoint.folder / _TEXTS
+    if (shard := job.on_main(lambda: read_shard(kept))) is not None:
+        return _unpacked(shard)
     texts = _written(job, None, job.tokens) if examples is None else _completed(job, examples)
-    job.on_main(lambda: write_atomically(kept, safetensors.torch.save(_packed(texts))))
+    job.on_main(lambda: _keep(job, _packed(texts)))
     return texts
+
+
+def _keep(job: Job, texts: Shard) -> None:
+    """Saves the texts. If they replace a damaged copy, the work done so far is kept only if they are the same texts."""
+    folder = job.checkpoint.folder
+    if not (mark := folder / f"texts-{checksum(texts):08x}").exists():
+        if job.checkpoint.trainer_state.exists():
+            logger.warning("%s is missing or damaged, so training starts again from its first step.", folder / _TEXTS)
+        job.checkpoint.clear(_WRITTEN)
+        write_atomically(mark, b"")
+    write_shard(folder / _TEXTS, texts)
 
 
 def _completed(job: Job, examples: Sequence[Example]) -> list[Text]:
@@ -119,7 +132,7 @@ def _written(job: Job, prompts: list[list[int]] | None, wanted: int) -> list[Tex
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / "model.txt", job.model.name_or_path)
     except OSError:  # the cache folder is not writable, so keep the text for this run only
-        folder = job.checkpoint / "written"
+        folder = job.checkpoint.folder / _WRITTEN
     texts: list[Text] = []
     with job.bar("Writing text", max(wanted, 1), "token") as bar:
         for shard in shards(job, folder, write, None if prompts is None else -(-len(prompts) // BATCH), WRITING_TIME):

@@ -59,7 +59,7 @@ class FitEnsembleHead(Recipe):
         # `fit` divides the steps among the processes, but here each must take every step.
         self.steps = STEPS * job.accelerator.num_processes
 
-        self._incoming = shards(job, job.checkpoint / "answers", self._write, None, READING_TIME)
+        self._incoming = shards(job, job.checkpoint.folder / "answers", self._write, None, READING_TIME)
         self._written: list[Shard] = []
         self._generate_until(1)
         features = self._seen["features"]

@@ -1,8 +1,6 @@
 """What the stages of one training run share: its settings, its processes, its clock and its checkpoint."""
 
-import json
 import math
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from huggingface_hub.utils import tqdm
 
-from ..utils.files import write_atomically
-
-CHECKPOINT = "hf_specgen_checkpoint"
-FORMAT_VERSION = 1
+from .checkpoint import TrainingCheckpoint
 
 
 @dataclass(frozen=True)
@@ -33,12 +28,8 @@ class Job:
     started: float
 
     @property
-    def checkpoint(self) -> Path:
-        return self.output / CHECKPOINT
-
-    @property
-    def trainer_state(self) -> Path:
-        return self.checkpoint / "trainer.pt"
+    def checkpoint(self) -> TrainingCheckpoint:
+        return TrainingCheckpoint(self.output)
 
     def seconds_until(self, share: float) -> float:
         """The seconds left until this fraction of the time limit has passed."""
@@ -50,15 +41,22 @@ class Job:
 
     def on_main(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on the main process. Every process gets its result, or raises its OSError or ValueError."""
+        return self.on_all(work if self.accelerator.is_main_process else lambda: None)
+
+    def on_all(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on every process, and returns the main one's result.
+
+        An OSError or ValueError on any of them is raised on all, so that none is left waiting for the others.
+        """
         result, failure = None, None
         try:
-            result = work() if self.accelerator.is_main_process else None
+            result = work()
         except (OSError, ValueError) as error:
             failure = error
-        result, main_failure = self.broadcast((result, failure))
-        if main_failure is not None:
-            raise failure or main_failure
-        return result
+        results, failures = zip(*gather_object([(result, failure)]), strict=True)
+        if first_failure := next(filter(None, [failure, *failures]), None):
+            raise first_failure
+        return results[0]
 
     def bar(self, title: str, total: int, unit: str, initial: int = 0) -> Any:
         silent = {} if self.accelerator.is_main_process else {"disable": True}
@@ -77,24 +75,3 @@ class Job:
                     torch.Generator(device).manual_seed(seed).get_state(), device
                 )
             yield
-
-    def open_checkpoint(self, settings: dict[str, Any], overwrite: bool) -> None:
-        """Resumes from the checkpoint of a run with the same settings, or else starts a new checkpoint."""
-        note, wanted = self.checkpoint / "settings.json", {"format_version": FORMAT_VERSION, **settings}
-        if note.exists():
-            found = json.loads(note.read_text())
-            if not (changed := [name for name in wanted if found.get(name) != wanted[name]]):
-                return
-            if not overwrite:
-                raise FileExistsError(
-                    f"{str(self.output)!r} holds an unfinished run with another {changed[0].replace('_', ' ')}: "
-                    "repeat its command to resume it, choose another folder, or pass `overwrite`."
-                )
-        self.drop_checkpoint()
-        self.checkpoint.mkdir(parents=True)
-        write_atomically(note, json.dumps(wanted))
-
-    def drop_checkpoint(self) -> None:
-        # Deleted first, so that a partly deleted checkpoint is never resumed.
-        (self.checkpoint / "settings.json").unlink(missing_ok=True)
-        shutil.rmtree(self.checkpoint, ignore_errors=True)

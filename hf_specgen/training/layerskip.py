@@ -13,14 +13,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from ..checkpoints import check_destination
-from ..checkpoints.card import CARD, layerskip_card, read_card
 from ..drafters.echo import LAYERSKIP_MARK
 from ..runner.exits import Exits
-from ..utils.files import staged
 from .corpus import Corpus, Text
 from .job import Job
 from .recipe import Figures, Recipe
+from .tuned_model import save_tuned_model
 
 TOKENS_PER_STEP = 384
 MOST_DROPOUT = 0.2
@@ -79,9 +77,4 @@ class LayerSkip(Recipe):
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
         model = self.tuned.merge_and_unload() if hasattr(self.tuned, "merge_and_unload") else self.tuned
         setattr(model.config, LAYERSKIP_MARK, self._exit_layer)
-        output = self.job.output
-        check_destination(output, overwrite, LAYERSKIP_MARK)
-        with staged(output) as stage:
-            model.to(self._dtype).save_pretrained(stage)
-            self.job.tokenizer.save_pretrained(stage)
-            (stage / CARD).write_text(layerskip_card(self._base, training, read_card(output)), encoding="utf-8")
+        save_tuned_model(self.job, model.to(self._dtype), self._base, training, overwrite)

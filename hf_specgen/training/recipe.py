@@ -15,7 +15,7 @@ from ..drafters.retrieval.memory import MIXTURE_WEIGHTS
 from .corpus import Corpus, Text
 from .job import Job
 from .precision import fast_matmuls
-from .shards import Shard, shards
+from .shards import Shard, mark_last, shards
 
 Figures = dict[str, float]
 READ_TOGETHER = 8
@@ -57,13 +57,14 @@ def read_texts(job: Job, name: str, texts: Sequence[Text], read: Callable[[Text]
         with torch.no_grad(), fast_matmuls():
             return joined([read(text) for text in texts[index * READ_TOGETHER : (index + 1) * READ_TOGETHER]])
 
-    count, found = -(-len(texts) // READ_TOGETHER), []
+    count, found, folder = -(-len(texts) // READ_TOGETHER), [], job.checkpoint.folder / name
     # Once training has started, a resumed run must use the same texts, so no more are read.
-    until = None if job.broadcast(job.trainer_state.exists()) else READING_TIME
+    until = None if job.broadcast(job.checkpoint.trainer_state.exists()) else READING_TIME
     with job.bar(f"Reading {name} text", count, "batch") as bar:
-        for shard in shards(job, job.checkpoint / name, make, count, until):
+        for shard in shards(job, folder, make, count, until):
             found.append(shard)
             bar.update()
+    job.on_main(lambda: mark_last(folder, len(found) - 1))
     return joined(found)
 
 

@@ -23,12 +23,14 @@ from ..drafters.echo import LAYERSKIP_MARK
 from ..hf.placement import generating_model
 from ..hf.pretrained import load_model, load_tokenizer
 from ..utils.data import Example, read_examples
+from .checkpoint import RUN_MARK, TrainingCheckpoint
 from .corpus import Corpus, gather_texts, weights_digest
 from .ensemble_request import checked_goal, ensemble_recipe
 from .job import Job
 from .recipe import Recipe
 from .request import DEFAULT_TOKENS, MakeRecipe, TrainingRequest, public_name
 from .trainer import fit
+from .tuned_model import check_can_save
 
 logger = logging.getLogger(__name__)
 
@@ -140,11 +142,14 @@ def _run(
     with _frozen(model):
         make_recipe = ensemble(model) if ensemble else _on_texts(request.recipe_for(model, saved_dtype, identity.name))
         settings = {**asdict(request), "model": weights_digest(model), "data": _digest(examples)}
-        job.on_main(lambda: job.open_checkpoint(settings, overwrite))
+        run = job.on_main(lambda: job.checkpoint.open(settings, overwrite))
         try:
+            if request.layerskip:
+                job.on_main(lambda: check_can_save(job, saved_dtype))
             recipe = make_recipe(job, examples)
-        except ValueError:  # the data is unusable, so this run cannot be resumed
-            job.drop_checkpoint()
+        except (ValueError, FileExistsError):  # the request cannot be met, so its checkpoint must not block another
+            if job.accelerator.is_main_process and not job.checkpoint.trainer_state.exists():
+                job.checkpoint.drop()
             raise
         before = job.on_main(lambda: recipe.evaluate(is_trained=False))
         fit(job, recipe)
@@ -158,10 +163,11 @@ def _run(
                 "text": "text that the model wrote itself" if data is None else "the data named below",
                 "processes": job.accelerator.num_processes,
                 "held_out": figures,
+                RUN_MARK: run,
                 **({"draft_model": public_name(partner)} if (partner := request.dflash or request.drafter) else {}),
             }
-            recipe.save(training, overwrite)
-            job.drop_checkpoint()
+            recipe.save(training, overwrite or job.checkpoint.made_the_output())
+            job.checkpoint.drop()
             return figures
 
         return job.on_main(finish)
@@ -186,6 +192,7 @@ def _check_output(folder: Path, model: Any, request: TrainingRequest, overwrite:
     ):
         if source and Path(source).expanduser().resolve() == folder.resolve():
             raise ValueError(f"{str(folder)!r} is {owner}'s own folder: choose another `output`.")
+    overwrite = overwrite or TrainingCheckpoint(folder).made_the_output()
     check_destination(folder, overwrite, LAYERSKIP_MARK if request.layerskip else None)
 
 

@@ -1,16 +1,15 @@
 """The training loop that all recipes share."""
 
-import io
 import math
+from functools import partial
 from time import monotonic
-from typing import Any
 
 import torch
 
-from ..utils.files import write_atomically
 from .job import Job
 from .precision import fast_matmuls
 from .recipe import Recipe
+from .trainer_state import load_state, save_state
 
 TRAINING_TIME = 0.88
 SECONDS_BETWEEN_CHECKPOINTS = 30.0
@@ -26,22 +25,13 @@ def fit(job: Job, recipe: Recipe) -> None:
     trained = {name: weight for name, weight in recipe.named_parameters() if weight.requires_grad}
     if not trained:
         return
-    accelerator, path = job.accelerator, job.trainer_state
+    accelerator, path = job.accelerator, job.checkpoint.trainer_state
     steps = -(-recipe.steps // accelerator.num_processes)
     optimizer = recipe.optimizer(trained.values(), betas=(0.9, 0.98), weight_decay=recipe.weight_decay)
     step, progress = 0, 0.0
     if job.broadcast(path.exists()):
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        recipe.load_state_dict(state["weights"], strict=False)
-        optimizer.load_state_dict(state["optimizer"])
-        step, progress = state["step"], state["progress"]
+        step, progress = job.on_all(partial(load_state, path, trained, optimizer))
     shared, optimizer = accelerator.prepare(recipe, optimizer)
-
-    def save() -> None:
-        weights = {name: weight.detach() for name, weight in trained.items()}
-        state: dict[str, Any] = {"weights": weights, "optimizer": optimizer.state_dict()}
-        torch.save({**state, "step": step, "progress": progress}, buffer := io.BytesIO())
-        write_atomically(path, buffer.getvalue())
 
     saved = monotonic()
     with job.bar("Training", 100, "%", int(100 * progress)) as bar:
@@ -62,9 +52,7 @@ def fit(job: Job, recipe: Recipe) -> None:
             progress = job.broadcast(progress + max(1 / steps, (1 - progress) * spent / (spent + left + 1e-9)))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update(min(round(100 * progress), 100) - bar.n)
-            if accelerator.is_main_process and (
-                monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS or progress >= 1 - 1e-9
-            ):
-                save()
+            if job.broadcast(monotonic() - saved >= SECONDS_BETWEEN_CHECKPOINTS or progress >= 1 - 1e-9):
+                job.on_main(partial(save_state, path, trained, optimizer, step, progress))
                 saved = monotonic()
     accelerator.free_memory()

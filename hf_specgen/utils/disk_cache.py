@@ -30,7 +30,7 @@ def remembered(kind: str, key: Any, measure: Callable[[], Value], valid: Callabl
         stored = json.loads(path.read_text())
         if valid(stored):
             return stored
-    except (OSError, ValueError, TypeError, KeyError):
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         logger.debug("Measuring %s", path.name)
     value = measure()
     try:

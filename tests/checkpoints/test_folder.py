@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import ModelCard
 
 from hf_specgen import load_drafter
+from hf_specgen.hf.pretrained import load_model, load_tokenizer
 
 from ..api.test_loading import assert_one_sentence
 from ..support.tiny import random_prompts, tiny_model
@@ -82,6 +83,7 @@ def truncate(file, size):
         (lambda folder: truncate(folder / "config.json", 9), "missing or incomplete"),
         (lambda folder: rewrite(folder, format_version=2), "upgrade hf_specgen"),
         (lambda folder: rewrite(folder, options=None), "no valid options"),
+        (lambda folder: rewrite(folder, training=[1]), "no valid training"),
     ],
 )
 def test_a_damaged_or_newer_drafter(llama, saved, damage, words):
@@ -113,6 +115,33 @@ def test_saving_replaces_only_when_asked_and_keeps_the_users_words(llama, saved)
     drafter.save_pretrained(saved, overwrite=True)
     assert (saved / "drafter.safetensors").read_bytes() != before
     assert card.read_text() == mine
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "gb18030", "utf-16", "utf-16-be"])
+def test_a_card_in_any_encoding_keeps_its_text(llama, tmp_path, encoding):
+    (card := tmp_path / "README.md").write_bytes(mine := "Café notes\r\n".encode(encoding))
+    for _ in range(2):
+        load_drafter(llama, budget=2).save_pretrained(tmp_path, overwrite=True)
+    assert card.read_bytes().startswith(mine)
+    assert card.read_text(encoding).count("# A drafter") == (0 if "16" in encoding else 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        pytest.param("[" * 10**6, "limit of 64 levels", id="past the parser's limit"),
+        pytest.param('{"a":' * 65 + "1" + "}" * 65, "limit of 64 levels", id="past our limit"),
+        pytest.param(" " * (2**24 + 1), "limit of 16 MiB", id="huge"),
+    ],
+)
+def test_a_config_past_the_limits_is_refused_and_can_be_replaced(llama, saved, content, words):
+    (saved / "config.json").write_text(content)
+    for load in (lambda: load_drafter(llama, saved), lambda: load_model(saved), lambda: load_tokenizer(saved)):
+        with pytest.raises(ValueError, match=f"config.json.* {words}") as error:
+            load()
+        assert_one_sentence(error)
+    load_drafter(llama, budget=2).save_pretrained(saved, overwrite=True)
+    assert load_drafter(llama, saved, budget=2).contents().method == "retrieval"
 
 
 @pytest.mark.parametrize("name", ["config.json", "adapter_config.json"])

@@ -90,6 +90,12 @@ def test_push_and_load(llama, hub):
     assert hub.commits == 2
 
 
+def test_a_card_that_is_not_utf_8_stays_as_it_is(llama, hub):
+    hub.files["README.md"] = card = "Café notes".encode("cp1252")
+    load_drafter(llama, budget=2).push_to_hub("me/drafter", token="test")
+    assert (sorted(hub.files), hub.files["README.md"]) == (["README.md", "config.json", "drafter.safetensors"], card)
+
+
 def test_a_models_repository_is_never_overwritten(llama, hub):
     hub.files["config.json"] = llama.config.to_json_string().encode()
     with pytest.raises(FileExistsError, match="holds a model"):

@@ -12,7 +12,7 @@ import transformers
 from accelerate.state import is_initialized
 
 from hf_specgen import load_drafter, train
-from hf_specgen.training import job, trainer
+from hf_specgen.training import checkpoint, trainer
 from hf_specgen.training.corpus import Corpus, Text
 from hf_specgen.training.distil_exit import DistilExit
 from hf_specgen.training.writer import Writer
@@ -111,7 +111,7 @@ def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, metho
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Saved") == 1
     assert "by 2 processes" in (tmp_path / "out" / "README.md").read_text()
-    assert not (tmp_path / "out" / job.CHECKPOINT).exists()
+    assert not (tmp_path / "out" / checkpoint.CHECKPOINT).exists()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_each_key_is_measured_once(folder):
     assert [recall("a", 1), recall("a", 2), recall("b", 3)] == [[1], [1], [3]]
 
 
-@pytest.mark.parametrize("content", [b"", b"[1", b"7", b"[1, 2]", b"\xff"])
+@pytest.mark.parametrize("content", [b"", b"[1", b"7", b"[1, 2]", b"\xff", pytest.param(b"[" * 10**5, id="deep")])
 def test_a_damaged_file_is_measured_again(folder, content):
     recall("a", 1)
     (file,) = folder.iterdir()

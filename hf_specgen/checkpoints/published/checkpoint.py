@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..folder import parsed_config
+from ...utils.configs import read_config
 
 _REQUIRED: Any = object()
 
@@ -23,15 +23,14 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        path = self.find("config.json")
-        return parsed_config(path.read_bytes()) if path else {}
+        return read_config(self.find("config.json"))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         if path := self.find("model.safetensors"):
             return load_file(path)
         if path := self.find("model.safetensors.index.json"):
-            names = set(self.setting(parsed_config(path.read_bytes()), "weight_map", dict).values())
+            names = set(self.setting(read_config(path), "weight_map", dict).values())
             return {key: one for name in sorted(names) for key, one in load_file(self._shard(name)).items()}
         if path := self.find("pytorch_model.bin"):
             return tensors_in(load_file(path), self.name)

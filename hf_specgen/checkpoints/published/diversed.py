@@ -2,7 +2,7 @@
 
 from ...networks.assembly import assemble
 from ...networks.ensemble_head import EnsembleHead, EnsembleHeadConfig
-from ..folder import parsed_config
+from ...utils.configs import read_config
 from .checkpoint import Checkpoint, load_file, tensors_in
 
 HEAD, CONFIG = "ensemble_head.bin", "ensemble_config.json"
@@ -13,7 +13,7 @@ def read_ensemble_head(checkpoint: Checkpoint) -> EnsembleHead | None:
         return None
     tensors = tensors_in(load_file(weights), checkpoint.name)
     if (path := checkpoint.find(CONFIG)) is not None:
-        settings = parsed_config(path.read_bytes())
+        settings = read_config(path)
         widths = [checkpoint.setting(settings, f"{side}_hidden_size", int) for side in ("draft", "target")]
     else:  # the authors' own sample has no config, so only the sum of the two widths is known
         rows = tensors.get("summary.weight")
