@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..bench.advice import describe_best
 from ..bench.charts import KINDS
 from ..bench.report import describe_run
 from ..hf.placement import input_device
-from ..utils.files import write_atomically
+from ..utils.files import check_writable, write_atomically
 from ..utils.machine import device_name
 
 
@@ -36,8 +37,10 @@ def _kind(chart: Path) -> str:
 
 
 def _check_output(path: Path, overwrite: bool) -> None:
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    is_special = os.path.exists(path) and not path.is_file()  # such as a folder or a device
+    if is_special or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
         raise OSError(f"Cannot write {str(path)!r}: name a file in a folder that exists and is writable.")
+    check_writable(path, path.parent)
     if path.exists() and not overwrite:
         raise FileExistsError(f"{str(path)!r} exists: choose another name, or pass `--overwrite`.")
 
@@ -58,12 +61,36 @@ def described(options: argparse.Namespace, model: Any) -> dict[str, Any]:
 def show(
     report: dict[str, Any], table: Table, draw: Callable[[dict[str, Any], str], bytes], options: argparse.Namespace
 ) -> None:
-    console = Console(highlight=False)
-    console.print(describe_run(report) + ("" if report["complete"] else "\nStopped early."), markup=False)
-    console.print(table)
-    if "best" in report:
-        print("", *describe_best(report["best"]), sep="\n")  # rich would wrap the line of code
-    if options.json:
-        write_atomically(options.json, json.dumps(report, indent=1) + "\n")
-    if options.chart:
-        write_atomically(options.chart, draw(report, _kind(options.chart)))
+    # The files are written first, because printing fails if the reader of a pipe has gone.
+    try:
+        _save(report, draw, options)
+    finally:
+        console = Console(highlight=False)
+        console.print(describe_run(report) + ("" if report["complete"] else "\nStopped early."), markup=False)
+        console.print(table)
+        if "best" in report:
+            print("", *describe_best(report["best"]), sep="\n")  # rich would wrap the line of code
+
+
+def _save(report: dict[str, Any], draw: Callable[[dict[str, Any], str], bytes], options: argparse.Namespace) -> None:
+    text, failures = json.dumps(report, indent=1) + "\n", {}
+    for path in filter(None, (options.json, options.chart)):
+        try:
+            _check_output(path, options.overwrite)  # again, since a file may have appeared during the run
+            write_atomically(path, text if path == options.json else draw(report, _kind(path)))
+        except OSError as error:
+            failures[path] = str(error).removesuffix(".")
+    if failures:
+        place = f"in {str(options.json)!r}" if options.json and options.json not in failures else _rescue(text)
+        raise OSError(f"{'; '.join(failures.values())}; the results are {place}.")
+
+
+def _rescue(text: str) -> str:
+    """Keeps results whose file could not be written, and says where they are."""
+    try:
+        path = Path(tempfile.mkdtemp(prefix="hf_specgen-")) / "results.json"
+        write_atomically(path, text)
+    except OSError:
+        print(text, end="")
+        return "printed above as JSON"
+    return f"in {str(path)!r}"

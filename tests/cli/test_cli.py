@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import re
 from pathlib import Path
 
@@ -135,6 +137,40 @@ def test_an_interrupted_bench_keeps_what_it_measured(bench, tmp_path, monkeypatc
     assert (report["complete"], len(report["records"])) == (False, 2)
 
 
+@pytest.mark.parametrize("is_every_disk_full", [False, True])
+def test_results_are_kept_if_their_file_cannot_be_written(bench, tmp_path, monkeypatch, capsys, is_every_disk_full):
+    replace = os.replace
+
+    def full(old, new):
+        if is_every_disk_full or new == tmp_path / "out.json":
+            raise OSError(errno.ENOSPC, "full", old)
+        replace(old, new)
+
+    monkeypatch.setattr(os, "replace", full)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert main([*bench, "--methods", "plain"]) == 2
+    out, error = capsys.readouterr()
+    assert f"hf-specgen: Cannot write '{tmp_path / 'out.json'}' (No space left on device)" in error
+    kept = out if is_every_disk_full else Path(re.search("the results are in '(.*)'", error)[1]).read_text()
+    assert len(json.JSONDecoder().raw_decode(kept)[0]["records"]) == 3
+
+
+def test_results_are_written_although_they_cannot_be_printed(bench, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "the terminal has gone")
+
+    monkeypatch.setattr("rich.console.Console.print", fail)
+    assert main([*bench, "--methods", "plain"]) == 2
+    assert json.loads((tmp_path / "out.json").read_text())["complete"]
+
+
+def test_a_file_that_appears_during_the_run_is_not_replaced(bench, tmp_path, monkeypatch):
+    measure = run.measure
+    monkeypatch.setattr(run, "measure", lambda *a, **k: (tmp_path / "out.json").write_text("mine") and measure(*a, **k))
+    assert main([*bench, "--methods", "plain"]) == 2
+    assert (tmp_path / "out.json").read_text() == "mine"
+
+
 def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
     (tmp_path / "out.json").write_text("mine")
     assert main(bench) == 2
@@ -164,6 +200,7 @@ def test_bench_overwrites_only_when_asked(bench, tmp_path, capsys):
         (["bench", "--reward", "exact", "--prompts", "PROMPTS"], "one drafter"),
         (["bench", "--reward", "exact", "--prompts", "PROMPTS", "--drafter", "echo"], "has no answer"),
         (["bench", "--json", "no/where.json"], "Cannot write"),
+        (["bench", "--json", "x" * 300], "File name too long"),
         (["bench", "--chart", "speed.gif"], "Cannot draw"),
     ],
 )
