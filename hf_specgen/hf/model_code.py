@@ -104,6 +104,9 @@ class _Reader:
             if isinstance(part, FunctionType):
                 self.found.add(f"{label} {_summary(part.__code__)[0]}")
                 used |= self._function(part, package, judged)
+            elif isinstance(part, nn.Module):  # Transformers wraps the functions that a Hub kernel can replace
+                for inner in reached_by(type(part).forward).values():  # type: ignore[arg-type]
+                    self.read(inner if isinstance(inner, FunctionType) else None, label, path, judged)
         return used
 
     def _function(self, function: FunctionType, package: str, judged: bool) -> frozenset[str]:
