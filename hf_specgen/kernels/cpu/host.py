@@ -30,6 +30,8 @@ def vector_lanes() -> int | None:
     if numba.config.DISABLE_JIT or _pool_owner() != os.getpid():  # OpenMP does not survive a fork
         return None
     features = _features()
+    if "+neon" in features:
+        return 4
     if not {"+avx2", "+fma", "+f16c"} <= features:
         return None
     return 16 if {"+avx512f", "+avx512bw"} <= features else 8
@@ -37,6 +39,12 @@ def vector_lanes() -> int | None:
 
 def has_bfloat16_dot() -> bool:
     return "+avx512bf16" in _features()
+
+
+def has_byte_dot(lanes: int) -> bool:
+    """Whether one instruction adds four products of bytes to each sum: VNNI on x86, and `sdot` on ARM."""
+    names = {16: {"+avx512vnni"}, 8: {"+avxvnni"}, 4: {"+dotprod"}}
+    return bool(names[lanes] & _features())
 
 
 @cache
@@ -69,7 +77,7 @@ def kernel_threads() -> Iterator[None]:
 
 @cache
 def source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

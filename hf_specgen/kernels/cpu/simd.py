@@ -91,6 +91,39 @@ def multiply(_: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def subtract(_: Any, left: Any, right: Any) -> Any:
+    return emits(left(left, right), lambda v, a, b: v.builder.fsub(a, b))
+
+
+@intrinsic
+def divide(_: Any, left: Any, right: Any) -> Any:
+    return emits(left(left, right), lambda v, a, b: v.builder.fdiv(a, b))
+
+
+@intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    return emits(vector(vector), lambda v, x: v.call("fabs", x))
+
+
+@intrinsic
+def rounded(_: Any, vector: Any) -> Any:
+    return emits(vector(vector), lambda v, x: v.call("rint", x))
+
+
+@intrinsic
+def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    return emits(
+        left(left, right, then, otherwise),
+        lambda v, a, b, x, y: v.builder.select(v.builder.fcmp_ordered("<", a, b), x, y),
+    )
+
+
+@intrinsic
+def minimum(_: Any, left: Any, right: Any) -> Any:
+    return emits(left(left, right), lambda v, a, b: v.builder.select(v.builder.fcmp_ordered("<", a, b), a, b))
+
+
+@intrinsic
 def maximum(_: Any, left: Any, right: Any) -> Any:
     return emits(left(left, right), lambda v, a, b: v.larger(a, b))
 
@@ -162,6 +195,47 @@ def load_int(_: Any, address: Any) -> Any:
         return v.builder.sext(v.builder.load(v.builder.inttoptr(at, I32.as_pointer())), I64)
 
     return emits(types.int64(types.int64), emit)
+
+
+@intrinsic
+def load_byte(_: Any, address: Any) -> Any:
+    def emit(v: Vectors, at: ir.Value) -> ir.Value:
+        return v.builder.zext(v.builder.load(v.builder.inttoptr(at, I8.as_pointer())), I64)
+
+    return emits(types.int64(types.int64), emit)
+
+
+@intrinsic(prefer_literal=True)
+def load_repeated(_: Any, address: Any, count: Any) -> Any:
+    """The float32 at `address`, `count` times."""
+    size = count.literal_value
+    return emits(Vector(size)(types.int64, count), lambda v, at, _: v.broadcast(at, F32, size))
+
+
+@intrinsic
+def store_bytes(_: Any, address: Any, vector: Any) -> Any:
+    """Whole numbers from -128 to 255, one byte for each."""
+
+    def emit(v: Vectors, at: ir.Value, values: ir.Value) -> None:
+        integers = v.builder.fptosi(values, ir.VectorType(I32, vector.count))
+        v.write(at, v.builder.trunc(integers, ir.VectorType(I8, vector.count)))
+
+    return emits(types.void(types.int64, vector), emit)
+
+
+@intrinsic
+def store_interleaved_bytes(_: Any, address: Any, vectors: Any) -> Any:
+    """Four vectors of whole numbers from 0 to 255. The four bytes of each lane go side by side."""
+    count = vectors.dtype.count
+
+    def emit(v: Vectors, at: ir.Value, four: ir.Value) -> None:
+        word = v.constant(I32, 0, count)
+        for index in range(4):
+            integers = v.builder.fptosi(v.builder.extract_value(four, index), word.type)
+            word = v.builder.or_(word, v.builder.shl(integers, v.constant(I32, 8 * index, count)))
+        v.write(at, word)
+
+    return emits(types.void(types.int64, vectors), emit)
 
 
 @intrinsic

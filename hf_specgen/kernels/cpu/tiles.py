@@ -12,8 +12,8 @@ from .vectors import BF16, F32, I64, Locality, Storage, Vectors
 
 CACHE_LINE = 64
 # For each number of lanes, how many weight rows a tile has when it has 1, 2, ... input rows. The sizes are chosen so
-# that sums and weights fill the 16 registers of AVX2 or the 32 of AVX-512.
-TILE_WIDTHS = {8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 3, 3, 3)}
+# that sums and weights fill the 16 registers of AVX2 or the 32 of AVX-512 and NEON.
+TILE_WIDTHS = {4: (4, 4, 4, 4, 4, 3, 3, 3), 8: (4, 4, 3, 3, 2, 2), 16: (4, 4, 4, 4, 4, 3, 3, 3)}
 PAIRED_WIDTHS = (4, 4, 4, 4, 4, 4, 3, 3)  # the bfloat16 dot instruction needs no registers for converting to float32
 
 

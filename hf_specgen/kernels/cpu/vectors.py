@@ -68,11 +68,23 @@ class Vectors:
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{kind.count}f32")
         return self.builder.call(function, arguments)
 
+    def instruction(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        """One of a processor's own instructions, by its name in LLVM."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
     def dot_pairs(self, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
         """Adds to each of 16 sums the products of two neighbouring bfloat16 numbers. It needs AVX512-BF16."""
-        signature = ir.FunctionType(sums.type, [sums.type, left.type, right.type])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
-        return self.builder.call(function, [sums, left, right])
+        return self.instruction("llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, left, right)
+
+    def load_bytes(self, address: ir.Value, count: int) -> ir.Value:
+        """Unsigned bytes, as float32."""
+        wide = self.builder.zext(self.read(address, I8, count), ir.VectorType(I32, count))
+        return self.builder.sitofp(wide, ir.VectorType(F32, count))
+
+    def broadcast(self, address: ir.Value, element: ir.Type, count: int) -> ir.Value:
+        value = self.read(address, element, 1)
+        return self.pick(value, value, [0] * count)
 
     def load(self, address: ir.Value, storage: Storage, count: int) -> ir.Value:
         floats = ir.VectorType(F32, count)
