@@ -67,14 +67,18 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
         try:
             engine = open_engine(model, drafter, call)
         except Unsupported as obstacle:
-            note_fallback(str(obstacle))
-            output = generate_call.decode_plainly(call)
-            _count_plain_steps(stats, model, output, call.input_ids.shape[1])
-            return output
-        try:
-            return _run(call, engine, rule, stats)
-        finally:
-            engine.batch.real.store_on_model()
+            reason = str(obstacle)
+        else:
+            try:
+                return _run(call, engine, rule, stats)
+            finally:
+                engine.batch.real.store_on_model()
+        note_fallback(
+            reason
+        )  # outside the handler, so that an error of the plain call does not seem to follow from ours
+        output = generate_call.decode_plainly(call)
+        _count_plain_steps(stats, model, output, call.input_ids.shape[1])
+        return output
 
     if reason := generate_call.other_decoding_method(model, arguments):
         note_fallback(reason)

@@ -51,7 +51,7 @@ class ModelCode(NamedTuple):
         reader.attention(attention_backend(model))
         reader.functional()
         digest = hashlib.sha256("\n".join([*sorted(reader.found), *settings]).encode()).hexdigest()
-        return cls(digest, reader.packages <= CORE, reader.obstacle)
+        return cls(digest, reader.packages <= CORE | {"kernels"}, reader.obstacle)
 
 
 def cache_obstacle(model: Any, cache: Any) -> str | None:

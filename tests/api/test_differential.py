@@ -7,7 +7,7 @@ from functools import partial
 import peft
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from hf_specgen import FallbackWarning, load_drafter
@@ -45,7 +45,7 @@ def steer_late(model):
 def patch_forward(model):
     norm = last_norm(model)
     forward = norm.forward
-    norm.forward = lambda states: forward(states).roll(states.shape[1] == 1, -1)
+    norm.forward = lambda states: forward(states).roll(int(states.shape[1] == 1), -1)
 
 
 def undo_hooks_and_patches(model):
@@ -108,7 +108,7 @@ def run_calls(model_type, name, calls, seed):
 def test_no_sequence_of_calls_and_changes_gives_other_output(examples):
     accepted = []
 
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])  # shrinking would take many minutes
     @given(
         st.sampled_from(speculating("llama", "gemma3_text", "gpt2", "qwen3_moe", "lfm2")),
         st.sampled_from(sorted(DRAFTERS)),
