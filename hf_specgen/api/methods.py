@@ -11,8 +11,10 @@ from ..drafters.draft_model import ModelDrafter, vocabulary_between
 from ..drafters.eagle3 import Eagle3Drafter
 from ..drafters.echo import EchoDrafter
 from ..drafters.retrieval import RetrievalDrafter
+from ..drafters.self_draft import SelfDrafter
 from ..hf.pretrained import HUB_OPTIONS
 from ..utils.text import show_value
+from .auto import choose_drafter
 from .sources import Source, load_draft_model
 
 TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
@@ -25,10 +27,20 @@ class Method(NamedTuple):
 
 
 def _from_tables(kind: Callable[..., Drafter[Any]]) -> Callable[..., Drafter[Any]]:
-    def make(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+    def make(model: Any, settings: Settings, source: Source, retrieval: bool = True, **options: Any) -> Drafter[Any]:
+        if retrieval is not True:
+            raise ValueError("This drafter consists of retrieval, which cannot be turned off: leave `retrieval` out.")
         return kind(model, settings, source.saved, **options)
 
     return make
+
+
+def _self(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+    return SelfDrafter(model, settings, source.saved, **options)
+
+
+def _auto(model: Any, settings: Settings, _source: Source, **options: Any) -> Drafter[Any]:
+    return choose_drafter(model, settings, **options)
 
 
 def _eagle3(model: Any, settings: Settings, source: Source, retrieval: bool = False) -> Drafter[Any]:
@@ -54,27 +66,33 @@ def _dflash(
     return DFlashDrafter(model, settings, source.network, source.saved, retrieval)
 
 
-def _draft_model(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+def _draft_model(
+    model: Any, settings: Settings, source: Source, retrieval: bool = False, **options: Any
+) -> Drafter[Any]:
     tokenizers = [options.pop(name, None) for name in TOKENIZER_OPTIONS]
     for name, given in zip(TOKENIZER_OPTIONS, tokenizers, strict=True):
         if given is not None and not hasattr(given, "get_vocab"):
             raise TypeError(f"`{name}` must be a loaded tokenizer, not {show_value(given)}.")
     draft_model = load_draft_model(source, model, options) if source.network is None else source.network
     vocabulary = vocabulary_between(model, draft_model, tokenizers[0], tokenizers[1], source.hub)
-    return ModelDrafter(model, settings, draft_model, vocabulary)
+    return ModelDrafter(model, settings, draft_model, vocabulary, retrieval)
 
 
 METHODS = {
-    "retrieval": Method("the retrieval drafter", ("capacity",), _from_tables(RetrievalDrafter)),
+    "retrieval": Method("the retrieval drafter", ("capacity", "retrieval"), _from_tables(RetrievalDrafter)),
     "echo": Method(
-        "the echo drafter", ("capacity", "exit_layer", "rule", "buffer", "width"), _from_tables(EchoDrafter)
+        "the echo drafter",
+        ("capacity", "exit_layer", "rule", "buffer", "width", "retrieval"),
+        _from_tables(EchoDrafter),
     ),
+    "self": Method("a low-bit copy of the model", ("bits", "retrieval"), _self),
+    "auto": Method("the source 'auto'", ("bits", "retrieval"), _auto),
     "dflash": Method("a DFlash drafter", ("retrieval", "local_head", "alpha", "beta", "prior"), _dflash),
     "eagle3": Method("an EAGLE-3 drafter", ("retrieval",), _eagle3),
-    "loaded model": Method("a loaded draft model", TOKENIZER_OPTIONS, _draft_model),
+    "loaded model": Method("a loaded draft model", (*TOKENIZER_OPTIONS, "retrieval"), _draft_model),
     "saved model": Method(
         "a saved draft model",
-        (*TOKENIZER_OPTIONS, *HUB_OPTIONS, "dtype", "device_map", "quantization_config"),
+        (*TOKENIZER_OPTIONS, "retrieval", *HUB_OPTIONS, "dtype", "device_map", "quantization_config"),
         _draft_model,
     ),
 }

@@ -16,7 +16,7 @@ from ..networks.dflash import DFlash
 from ..utils.text import show_value
 
 logger = logging.getLogger(__name__)
-NAMED = ("retrieval", "echo")  # the methods that need no files, so that their name is a source
+NAMED = ("auto", "retrieval", "self", "echo")  # the methods that need no files, so that their name is a source
 
 
 class UnknownOptionError(TypeError):
@@ -47,7 +47,7 @@ def find_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
         return _read_source(source, model, options)
     if (draft_model := generating_model(source)) is None:
         raise TypeError(
-            "`source` must be 'retrieval', 'echo', a loaded language model, a folder or a Hub id, "
+            "`source` must be 'auto', 'retrieval', 'self', 'echo', a loaded language model, a folder or a Hub id, "
             f"not {show_value(source)}."
         )
     return Source("loaded model", network=draft_model)
@@ -90,7 +90,8 @@ def _is_bare_word(name: str) -> bool:
 
 def _unknown_source(name: str) -> ValueError:
     return ValueError(
-        f"Unknown source {name!r}: use 'retrieval', 'echo', a loaded model, an existing folder or a reachable Hub id."
+        f"Unknown source {name!r}: use 'auto', 'retrieval', 'self', 'echo', a loaded model, an existing folder or a "
+        "reachable Hub id."
     )
 
 

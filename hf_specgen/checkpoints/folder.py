@@ -16,7 +16,7 @@ from .contents import Contents, TargetIdentity
 from .destination import CONFIG, MODEL_TYPE, WEIGHTS, check_destination
 
 FORMAT_VERSION = 1
-METHODS = ("retrieval", "echo", "dflash", "dels", "eagle3", "diversed")
+METHODS = ("retrieval", "echo", "self", "dflash", "dels", "eagle3", "diversed")
 _FINGERPRINT = "target.fingerprint"
 
 
@@ -88,7 +88,8 @@ def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents,
 def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str) -> None:
     if not made_for.is_same_base_model(own := TargetIdentity.of(model)):
         this = "one with other weights" if own.shape == made_for.shape else own.shape
-        remedy = "find a drafter" if method == "eagle3" else f"run `hf-specgen train {method}`"
+        remedies = {"eagle3": "find a drafter", "self": "use the source 'self'"}
+        remedy = remedies.get(method, f"run `hf-specgen train {method}`")
         raise ValueError(
             f"The {'head' if method == 'diversed' else 'drafter'} in {name!r} was made for "
             f"{made_for.name or 'another model'}, {made_for.shape}, and this is {this}: "

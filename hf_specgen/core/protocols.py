@@ -1,6 +1,6 @@
 """What the engine, the drafters and the verifiers know of each other. A sequence is named by an integer key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from .draft_budget import DraftBudget
 from .draft_sampling import DraftSampling
 from .top_k import TopK
-from .tree import Tree
+from .tree import TokenPath, Tree
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class DraftRequest:
     encoder_inputs: dict[str, Tensor] | None = None
     sampling: DraftSampling | None = None  # set if the verifier needs sampled drafts instead of the likeliest ones
     generator: Generator | None = None  # None is PyTorch's global generator
+    # What the target would emit after these paths if it had these logits; None if simply their argmax, or unknown.
+    preview: Callable[[Tensor, Sequence[TokenPath]], list[TopK]] | None = None
 
 
 class ScoredTree(NamedTuple):

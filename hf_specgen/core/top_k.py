@@ -16,7 +16,7 @@ def argmax_and_top_k(logits: Tensor) -> tuple[list[int], list[TopK]]:
     The argmax is -1 where more than `POOL` tokens tie for it, or where a logit is not a number.
     """
     size = logits.shape[1]
-    values, tokens = _largest(logits, POOL)
+    values, tokens = largest(logits, POOL)
     values, top = values.float(), min(TOP, size)
     best = tokens.where(values == values[:, :1], size).amin(dim=1, keepdim=True)
     best = best.where(values[:, :1] > values[:, -1:], -1)
@@ -29,17 +29,17 @@ def argmax_and_top_k(logits: Tensor) -> tuple[list[int], list[TopK]]:
 
 def top_k_of(logits: Tensor, count: int) -> list[TopK]:
     """For each row of [rows, vocabulary]. Probabilities are relative to the `POOL` likeliest tokens."""
-    values, tokens = _largest(logits.float(), max(POOL, count))
-    return _as_top_k(tokens[:, :count], values.softmax(dim=-1)[:, :count])
+    values, tokens = largest(logits.float(), max(POOL, count))
+    return as_top_k(tokens[:, :count], values.softmax(dim=-1)[:, :count])
 
 
 def exact_top_k_of(logits: Tensor, count: int, tokens: Tensor | None) -> list[TopK]:
     """With probabilities over the whole row. `tokens` are those that the logits stand for, if not all."""
-    values, places = _largest(logits.float().softmax(dim=-1), count)
-    return _as_top_k(places if tokens is None else tokens[places.to(tokens.device)], values)
+    values, places = largest(logits.float().softmax(dim=-1), count)
+    return as_top_k(places if tokens is None else tokens[places.to(tokens.device)], values)
 
 
-def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows, size = scores.shape
     count = min(count, size)
     if size < 4 * count * BLOCK or not scores.is_cpu:
@@ -54,5 +54,5 @@ def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, (best.gather(1, places // BLOCK) * BLOCK + places % BLOCK).clamp_(max=size - 1)
 
 
-def _as_top_k(tokens: Tensor, probabilities: Tensor) -> list[TopK]:
+def as_top_k(tokens: Tensor, probabilities: Tensor) -> list[TopK]:
     return list(zip(map(tuple, tokens.tolist()), map(tuple, probabilities.nan_to_num().tolist()), strict=True))

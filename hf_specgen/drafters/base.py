@@ -68,6 +68,11 @@ class Settings:
             raise ValueError("`prepack=True` replaces the model's operators, so it cannot go with `kernels=False`.")
 
 
+def check_retrieval(retrieval: Any) -> None:
+    if not isinstance(retrieval, bool):
+        raise ValueError(f"`retrieval` must be True or False, not {retrieval!r}.")
+
+
 class DraftOutput(ABC):
     """What a network predicts after some paths of one sequence."""
 
@@ -93,6 +98,7 @@ class DraftState(ABC):
         self.predicted: dict[TokenPath, TopK] = {}  # the network's answers in this round
         self.min_prob = 0.0  # below which no draft was worth scoring, the last time that drafts were asked for
         self.with_kernels: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # see `Batch.with_kernels`
+        self.place: tuple[Batch, int] | None = None  # the target's batch, and this sequence's key in it
 
     def paths_per_step(self, budget: DraftBudget) -> int:
         """How many paths are worth giving to the network at once."""

@@ -101,7 +101,7 @@ class SampledDraft:
         level, self._level = self._level, {}
         if output is None:
             return
-        logits, tree = _valid_logits(output.target_logits(), self._size), self._tree
+        logits, tree = valid_logits(output.target_logits(), self._size), self._tree
         probs = self._sampling.warp(logits).softmax(dim=-1)
         for index, (parent, places) in enumerate(level.items()):
             hidden_state = None if output.hidden_states is None else output.hidden_states[index]
@@ -125,7 +125,7 @@ def _best_shape(by_rank: list[float], budget: DraftBudget) -> Tree:
     return shape.first(int(np.argmax(np.cumsum(shape.chances) - budget.tree_costs[: len(shape)])) + 1)
 
 
-def _valid_logits(logits: Tensor, size: int) -> Tensor:
+def valid_logits(logits: Tensor, size: int) -> Tensor:
     """A broken drafter may be useless, but must not raise, so every row is made to give a distribution."""
     logits = logits[:, :size].float().nan_to_num(nan=-1e4, posinf=1e4, neginf=-torch.inf)
     logits = logits.where(logits.amax(dim=-1, keepdim=True).isfinite(), 0.0)

@@ -36,7 +36,7 @@ class Proposer:
             self._rank_rates[key] = self.drafter.rank_rates((sampling.name, self.branches and sampling.branches))
         state = self.states[key] = self.drafter.begin(request)
         if self._target is not None:
-            state.with_kernels = self._target.with_kernels
+            state.with_kernels, state.place = self._target.with_kernels, (self._target, key)
 
     def remove(self, key: int) -> None:
         self._rank_rates.pop(key, None)

@@ -13,6 +13,7 @@ from ..core.stats import Round
 from ..core.tree import Tree
 from ..runner import Batch
 from ..runner.flat_batch import PREFILL_TOKENS, take_chunks
+from .preview import Preview
 from .scheduler import Limits, Scheduler, Timing
 from .sequence import Sequence
 
@@ -170,10 +171,11 @@ class Engine:
         if not self._scheduler.ever_drafts:
             return
         if not sequence.tokens:  # not sooner, so that the first token does not wait for the drafter
-            sampling, generator = sequence.verifier.draft_sampling, sequence.sampler.generator
-            self._proposer.add(
-                sequence.key, DraftRequest(sequence.prompt, sequence.encoder_inputs, sampling, generator)
+            sampling, sampler = sequence.verifier.draft_sampling, sequence.sampler
+            request = DraftRequest(
+                sequence.prompt, sequence.encoder_inputs, sampling, sampler.generator, Preview.of(sampler)
             )
+            self._proposer.add(sequence.key, request)
             self._drafted_for.add(sequence.key)
         result = VerifyResult(scored.tree, *path, scored.top_k, scored.aux_states_along(path.nodes))
         self._proposer.observe(sequence.key, result)

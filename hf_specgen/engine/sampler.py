@@ -34,7 +34,7 @@ class Sampler:
             padding: What a row gets after it has ended, while others go on. With None it goes on writing.
             returns: Which of "scores" and "logits" to keep for each step.
         """
-        self._criteria, self._processors = StoppingCriteriaList(criteria), LogitsProcessorList(processors)
+        self._criteria, self.processors = StoppingCriteriaList(criteria), LogitsProcessorList(processors)
         if self._criteria.max_length is None:
             raise ValueError("A sequence needs an end: add a `MaxLengthCriteria` to its criteria.")
         self.do_sample, self.generator, self.padding, self._streamer = do_sample, generator, padding, streamer
@@ -68,23 +68,24 @@ class Sampler:
 
     @property
     def can_look_ahead(self) -> bool:
-        return len(self._running) == 1 and all(map(is_row_wise, self._processors))
+        return len(self._running) == 1 and all(map(is_row_wise, self.processors))
 
-    def look_ahead(self, logits: Tensor, tokens: Sequence[int]) -> Tensor:
+    def look_ahead(self, logits: Tensor, tokens: Sequence[int], warped: bool = True) -> Tensor:
         """The scores that the one row would have after these further tokens."""
         ids = torch.cat([self.ids, self.ids.new_tensor([tokens])], dim=-1)
-        return self._processors(ids, self._own(logits))
+        cut = len(self.processors) - (0 if warped else len(final_warpers(self.processors)))
+        return LogitsProcessorList(self.processors[:cut])(ids, self._own(logits))
 
     def process(self, logits: Tensor) -> Tensor:
         """The scores of the next step. Processors may keep state: call this, or `process_in_two`, once per step."""
         logits = self._own(logits)
-        return self._recorded(self._processors(self.ids, logits), logits)
+        return self._recorded(self.processors(self.ids, logits), logits)
 
     def process_in_two(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The scores before the final warpers, which show what is banned, and the scores after them."""
-        logits, cut = self._own(logits), len(self._processors) - len(final_warpers(self._processors))
-        unwarped = LogitsProcessorList(self._processors[:cut])(self.ids, logits)
-        return unwarped, self._recorded(LogitsProcessorList(self._processors[cut:])(self.ids, unwarped), logits)
+        logits, cut = self._own(logits), len(self.processors) - len(final_warpers(self.processors))
+        unwarped = LogitsProcessorList(self.processors[:cut])(self.ids, logits)
+        return unwarped, self._recorded(LogitsProcessorList(self.processors[cut:])(self.ids, unwarped), logits)
 
     def _own(self, logits: Tensor) -> Tensor:
         return logits.to(copy=True, dtype=torch.float32, device=self._ids.device)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..core.operators import Operators
 from .config import shallow_copy, with_attention_backend
 from .hooks import is_users, only_counts
+from .int8 import int8_forward
 from .model_code import LIBRARIES
 from .module_state import ModuleState, prepares_its_weights
 from .placement import is_dispatched
@@ -89,10 +90,12 @@ def make_view(
         )
         if real is not None:
             real.originals[twin] = module
-        if _is_bound(module) or prepares_its_weights(module):
-            state["forward"] = module.forward
+        if _is_bound(module):
             return twin
         forward = operators.forward_for(module) if operators else None
+        if prepares_its_weights(module):
+            state["forward"] = forward or int8_forward(module) or module.forward
+            return twin
         if is_dispatched(module):
             state["forward"] = update_wrapper(partial(module.forward.func, twin), module._old_forward)
             state["_old_forward"] = forward or MethodType(type(module).forward, twin)

@@ -1,12 +1,14 @@
 """Faster replacements for a model's operators."""
 
 import logging
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from ..core.operators import Operators
+from .low_bit import Backend, BitsAndBytesLinear, PackedLinear
 
 logger = logging.getLogger(__name__)
 
@@ -25,3 +27,19 @@ def operators_for(model: Any, device: torch.device, prepack: bool) -> Operators 
     except Exception as error:  # no Numba for this NumPy, no executable memory, ...
         logger.warning("Our kernels are not available, so the model's own operators run: %s", error)
     return None
+
+
+@cache
+def low_bit_backend(device: torch.device, dtype: torch.dtype, bits: int, kernels: bool) -> Backend:
+    if device.type != "cpu":
+        if find_spec("bitsandbytes") is None:
+            raise ValueError("On a GPU, the source 'self' needs bitsandbytes: install the `bnb` extra.")
+        return BitsAndBytesLinear
+    try:
+        if kernels:
+            from .cpu.low_bit.layer import fastest_backend
+
+            return fastest_backend(dtype, bits)
+    except Exception as error:
+        logger.warning("Our low-bit kernels are not available, so PyTorch's run: %s", error)
+    return PackedLinear

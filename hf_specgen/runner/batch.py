@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ..core.top_k import argmax_and_top_k
 from ..core.tree import MAX_NODES, Tree
 from ..hf import generate_call
 from ..hf.config import layer_count, position_limit, text_config
+from ..hf.int8 import tokens_apart
 from ..hf.view import RealPasses, make_view
 from .aux_states import AuxStates
 from .capabilities import Unsupported
@@ -110,6 +111,19 @@ class Batch(ABC):
         with self.operators.running():
             yield module if self._views is None else self._views[module]
 
+    def view_of(self, model: Any) -> Any:
+        """A view of a cheaper copy of the model, for `run_drafts`."""
+        return make_view(model, self.operators)
+
+    def run_drafts(self, view: Any, work: Mapping[int, Nodes]) -> PassOutput:
+        """One pass of a cheaper copy of the model on this KV cache. The next `score` overwrites the keys it stores."""
+        before = self.model, self._aux, self.layer_passes
+        self.model, self._aux = view, None
+        try:
+            return self.run(work)
+        finally:
+            self.model, self._aux, self.layer_passes = before
+
     def prefill(self) -> None:
         """Read the call's prompts with Transformers' own code. The first `score` returns the result."""
         self._prefill_with(self.model)
@@ -164,8 +178,11 @@ class Batch(ABC):
         """Called before the probe scores these trees, so that a subclass can have its own features checked."""
         return
 
-    def _running(self) -> AbstractContextManager[None]:
-        return self.operators.running(self.batch_invariant)
+    @contextmanager
+    def _running(self, reads_prompts: bool = False) -> Iterator[None]:
+        # A pass that reads prompts holds no drafts, so its size does not depend on timing anyway.
+        with self.operators.running(self.batch_invariant and not reads_prompts), tokens_apart(not reads_prompts):
+            yield
 
     def _prefill_result(self) -> PassOutput:
         logits, mask = self._prefill_outputs.logits[:, -1], self.call.attention_mask
@@ -210,6 +227,11 @@ class RectangularBatch(Batch):
     """A batch whose passes have one row for each sequence, padded to the largest tree."""
 
     _outputs: Any = None  # of the last pass, if the call asks for hidden states
+
+    @property
+    def keys(self) -> Sequence[int]:
+        """The sequences that every pass must hold, in the order of its rows."""
+        return range(len(self.call.input_ids))
 
     def _rectangular_output(self, outputs: Any, work: Mapping[int, Nodes], logits: int) -> PassOutput:
         """`outputs` end with the logits of the last `logits` columns."""

@@ -52,6 +52,8 @@ class ChainBatch(RectangularBatch):
 
     def run(self, work: Mapping[int, Nodes]) -> PassOutput:
         trees, start = [nodes.tree for nodes in work.values()], work[0].new[0]
+        if start == 0:
+            self._commit({0: []})  # a cheaper copy of the model may have drafted into the cache
         width = max(len(tree) for tree in trees)
         padded = [tree.tokens + tree.tokens[-1:] * (width - len(tree)) for tree in trees]
         tokens = torch.tensor(padded, device=self._ids.device)

@@ -52,6 +52,11 @@ class FlatAttention:
         if self._unattended:
             raise RuntimeError("A layer stored keys, but did not use Transformers' attention interface.")
 
+    @staticmethod
+    def of_layer(layer: int) -> tuple[Tensor, Tensor, PoolPass]:
+        """In the pass that is running: a layer's keys and values, and where its tokens go."""
+        return _current.get()._layers[layer][:3]
+
     def store(self, layer: int, new_keys: Tensor, new_values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values, plan, _ = self._layers[layer]
         keys.index_copy_(2, plan.slots, new_keys)

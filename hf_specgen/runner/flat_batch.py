@@ -65,6 +65,9 @@ class FlatBatch(Batch):
         self._extra_columns = 0  # that the call's cache has and its `input_ids` lack, as with `inputs_embeds`
         self._drops_old_keys = not call.cache_escapes or type(call.cache) is DynamicCache  # a static one gets them all
 
+    def view_of(self, model: Any) -> Any:
+        return make_view(model, self.operators, attention=FLAT_ATTENTION)
+
     def prefill(self) -> None:
         """Prompts of plain tokens are read later, in chunks. Transformers' prefill reads all others."""
         call = self.call
@@ -124,8 +127,7 @@ class FlatBatch(Batch):
         segments = self.segments(work, chunks)
         inputs, attention = self.prepare(segments)
         self.layer_passes += self.layer_count
-        # A pass with chunks holds no drafts, so its size does not depend on timing anyway.
-        with self.operators.running(self.batch_invariant and not chunks), attention.running():
+        with self._running(reads_prompts=bool(chunks)), attention.running():
             outputs = self._forward(inputs)
         for key, count in chunks.items():
             self._rows[key].length += count

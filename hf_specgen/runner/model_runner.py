@@ -4,8 +4,8 @@ import hashlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,7 +37,7 @@ from .timing import SIZES, measure_pass_cost
 
 Value = TypeVar("Value")
 _runners: weakref.WeakKeyDictionary[Any, tuple[KeptPools, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
-_measuring = threading.RLock()  # one measurement at a time, or threads would spoil each other's timings
+_one_at_a_time = threading.RLock()  # for measurements, or threads would spoil each other's timings
 
 
 class Setup(NamedTuple):
@@ -100,6 +100,10 @@ class ModelRunner:
     @property
     def kept_bytes(self) -> int:
         return self._kept.nbytes
+
+    @property
+    def has_cpu_kernels(self) -> bool:
+        return input_device(self.model).type == "cpu" and self._operators() is not None
 
     def release(self) -> None:
         """Free the buffers that are kept for the next call. Calls that are running keep theirs."""
@@ -166,6 +170,18 @@ class ModelRunner:
         if timed:
             self.pass_cost(kind, call)
         return None
+
+    @contextmanager
+    def made_up_batch(self) -> Iterator[Batch]:
+        """For measuring: a batch that has read two made-up tokens. Call it after a successful `warm_up`."""
+        with self._measuring():
+            call = self._own_call()
+            batch = self._batch(self._kind_for(call), call)
+            try:
+                read_prompts(batch)
+                yield batch
+            finally:
+                batch.close()
 
     def returns_hidden_states(self, indices: Sequence[int]) -> bool:
         """Whether these `hidden_states` can be had. A model that cannot speculate is never asked for them."""
@@ -277,16 +293,21 @@ class ModelRunner:
 
     def _once(self, name: Any, find: Callable[[], Value]) -> Value:
         if name not in self._known:
-            # Made-up passes are not worth compiling, and a CUDA graph would overwrite the outputs that they compare.
-            with (
-                _measuring,
-                torch.no_grad(),
-                restored(() if self._setup.viewable else self.model.modules()),  # without a view they run on the model
-                torch.compiler.set_stance("force_eager") if self._setup.compiled else nullcontext(),
-            ):
+            with self._measuring():
                 if name not in self._known:
                     self._known[name] = find()
         return self._known[name]
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        # Made-up passes are not worth compiling, and a CUDA graph would overwrite the outputs that they compare.
+        with (
+            _one_at_a_time,
+            torch.no_grad(),
+            restored(() if self._setup.viewable else self.model.modules()),  # without a view they run on the model
+            torch.compiler.set_stance("force_eager") if self._setup.compiled else nullcontext(),
+        ):
+            yield
 
 
 def _first_encoded_row(call: Call) -> dict[str, Any] | None:

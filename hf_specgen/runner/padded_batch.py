@@ -65,6 +65,10 @@ class PaddedBatch(RectangularBatch):
         }
         self._additive = attention_backend(self.model) == "eager"
 
+    @property
+    def keys(self) -> Sequence[int]:
+        return self._rows[: self.cursor.active]
+
     def length(self, key: int) -> int:
         return self.cursor.longest
 
@@ -72,7 +76,7 @@ class PaddedBatch(RectangularBatch):
         self._position_shift = self._position_shift + shift
 
     def run(self, work: Mapping[int, Nodes]) -> PassOutput:
-        work = {row: work[row] for row in self._rows[: self.cursor.active]}
+        work = {row: work[row] for row in self.keys}
         trees, start, logits = (
             [nodes.tree for nodes in work.values()],
             next(iter(work.values())).new[0],

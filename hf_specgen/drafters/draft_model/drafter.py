@@ -12,10 +12,12 @@ from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import NO_TOKENS, TOP, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath
 from ...hf.config import position_limit
-from ...runner import Unsupported
-from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftOutput, DraftState, Settings
+from ...runner import Batch, Unsupported
+from ..base import DraftOutput, DraftState, Settings
 from ..best_first import Candidates
+from ..cascade import CascadeDrafter
+from ..cascade.estimates import Reliability
+from ..proposer import Proposer
 from .runner import DraftRow, DraftRunner
 from .vocabulary import Vocabulary
 
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 EXCERPT_TOKENS = 128  # until a draft model has been right once, it reads only so much of the end of one text
 
 
-class ModelDrafter(Drafter[AcceptanceRates]):
+class ModelDrafter(CascadeDrafter):
     """Leviathan et al., arXiv 2211.17192. Lossless.
 
     Its drafts are the draft model's likeliest tokens at any temperature, and each pass of it adds a few nodes.
@@ -31,19 +33,22 @@ class ModelDrafter(Drafter[AcceptanceRates]):
     """
 
     lacks_distribution = None
+    prior = Reliability(sharpness=1.3, retrieval=3.0, first_choice=0.8, any_choice=0.97)
 
-    def __init__(self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary, retrieval: bool = False
+    ) -> None:
         self.draft_model, self.vocabulary = draft_model, vocabulary
         self.hidden_size = getattr(draft_model.get_output_embeddings(), "in_features", None)
-        super().__init__(model, settings)
+        super().__init__(model, settings, retrieval)
         if obstacle := self.runner_for(draft_model).warm_up(timed=False, is_target=False):
             raise ValueError(
                 f"This {type(draft_model).__name__} cannot draft, so choose another model or the default drafter: "
                 f"{obstacle}."
             )
 
-    def loaded_memory(self) -> AcceptanceRates:
-        return AcceptanceRates()
+    def proposer(self, target: Batch | None) -> Proposer:
+        return Proposer(self, target) if self._loaded_tables is None else super().proposer(target)
 
     def begin(self, request: DraftRequest) -> "ModelState":
         return ModelState(request, self)

@@ -79,18 +79,18 @@ class DraftRunner:
 
     def _extend(self, row: DraftRow, paths: list[TokenPath]) -> Nodes | None:
         """Add the paths to the row's scratch tree, unless they would pass the draft model's last position."""
+        start = 0 if row.scratch is None else len(row.scratch)
         if row.scratch is None:
             row.scratch, row.ends = Tree.chain(row.unread), {(): len(row.unread) - 1}
-            return Nodes(row.scratch, range(len(row.scratch)), 1)
-        scratch, start = row.scratch, len(row.scratch)
-        for path in paths:
+        scratch, root = row.scratch, row.ends[()]
+        for path in filter(None, paths):
             node = row.ends[path[:-1]]
             *pieces, last = self._vocabulary.to_draft(path[-1])
             for piece in pieces:
                 known = scratch.child(node, piece)
                 node = scratch.add(node, piece) if known is None else known
             row.ends[path] = scratch.add(node, last)  # always a new node, since its logits are needed
-        if self.batch.length(row.key) + len(scratch) > self._limit:
-            row.scratch = scratch.first(start)
+        if len(scratch) > root + 1 and self.batch.length(row.key) + len(scratch) > self._limit:
+            row.scratch = scratch.first(start) if start else None
             return None
-        return Nodes(scratch, range(start, len(scratch)), len(scratch) - start)
+        return Nodes(scratch, range(start, len(scratch)), len(scratch) - max(start, root))

@@ -18,7 +18,7 @@ from ...hf.config import layer_count
 from ...networks.shared_embeddings import share_embeddings
 from ...utils.pickles import restore_attributes
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftState, Settings
+from ..base import Drafter, DraftState, Settings, check_retrieval
 from ..best_first import Candidates
 from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
 from ..retrieval.memory import RetrievalMemory
@@ -48,8 +48,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     def __init__(
         self, model: Any, settings: Settings, network: Any, saved: Contents | None = None, retrieval: bool = False
     ) -> None:
-        if not isinstance(retrieval, bool):
-            raise ValueError(f"`retrieval` must be True or False, not {retrieval!r}.")
+        check_retrieval(retrieval)
         self.shared, self.aux_layers = share_embeddings(model), tuple(network.config.taps)
         self._check_fit(network, layer_count(model))
         self._place(network, self.shared.embedding)

@@ -59,10 +59,14 @@ def backends(lanes: int) -> dict[str, Backend]:
     return found
 
 
-def fastest_backend(dtype: torch.dtype, lanes: int, bits: int) -> Backend:
+def fastest_backend(dtype: torch.dtype, bits: int) -> Backend:
+    if (lanes := host.vector_lanes()) is None or dtype not in host.STORAGE:
+        return PackedLinear
     available = backends(lanes)
     key = [str(dtype), lanes, bits, sorted(available), host.source_digest()]
-    return available[disk_cache.remembered("low-bit", key, lambda: _fastest(available, dtype, bits), available.__contains__)]
+    return available[
+        disk_cache.remembered("low-bit", key, lambda: _fastest(available, dtype, bits), available.__contains__)
+    ]
 
 
 def _fastest(available: dict[str, Backend], dtype: torch.dtype, bits: int) -> str:

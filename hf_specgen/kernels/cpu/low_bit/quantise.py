@@ -60,7 +60,9 @@ def build_quantise(dtype: torch.dtype, bits: int) -> Callable[..., int]:
                             store(tile + (group * GROUP + index) * LINE + lane * 4, value, FLOAT32)
                     low, high = zero, zero
                     for index in range(group * GROUP, (group + 1) * GROUP):
-                        values = multiply(load(tile + index * LINE, FLOAT32, PANEL), load_repeated(scales + index * 4, PANEL))
+                        values = multiply(
+                            load(tile + index * LINE, FLOAT32, PANEL), load_repeated(scales + index * 4, PANEL)
+                        )
                         store(tile + index * LINE, values, FLOAT32)
                         low, high = minimum(low, values), maximum(high, values)
                     store(ends + 2 * group * LINE, subtract(zero, low), FLOAT32)

@@ -1,0 +1,5 @@
+"""Retrieval drafts for a draft model, which drafts for the target."""
+
+from .drafter import CascadeDrafter
+
+__all__ = ["CascadeDrafter"]

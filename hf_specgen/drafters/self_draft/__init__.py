@@ -1,0 +1,3 @@
+from .drafter import SelfDrafter
+
+__all__ = ["SelfDrafter"]
