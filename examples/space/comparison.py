@@ -2,17 +2,19 @@
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
 import torch
+from limits import Settings
 from methods import DEVICE, METHODS, TOKENIZER, warm_drafter
+from results import PLAIN, Answer, Comparison, Outcome, Round
+from token_text import labels, pieces, token_bytes
 
-MOST_CHARACTERS, MOST_PROMPT_TOKENS, MOST_NEW_TOKENS = 1000, 400, 128
 REFRESH_SECONDS = 0.25
 _worker = ThreadPoolExecutor(1)  # one thread, so that calls never share cores, even while a stopped call is ending
 
@@ -23,101 +25,81 @@ class Stopped(Exception):
 
 @dataclass
 class Recording:
-    """The streamer of one `generate` call, which records its tokens and passes."""
+    """The streamer of one `generate` call."""
 
+    title: str
+    max_new_tokens: int
     stop: threading.Event
-    tokens: list[tuple[int, int, float]] = field(default_factory=list)  # (token, pass number, time)
-    passes: int = 0
+    arrivals: list[tuple[int, float]] = field(default_factory=list)  # (token, time)
+    has_prompt: bool = False
     finished: bool = False
 
     def put(self, value: torch.Tensor) -> None:
         if self.stop.is_set():
             raise Stopped
-        if self.passes:  # the first call, before any pass, holds the prompt
-            self.tokens.append((int(value), self.passes, perf_counter()))
+        if self.has_prompt:
+            self.arrivals.append((int(value), perf_counter()))
+        self.has_prompt = True
 
     def end(self) -> None:
         self.finished = True
 
-    def count_pass(self, *_: Any) -> None:
-        self.passes += 1
-
     @property
-    def ids(self) -> list[int]:
-        return [token for token, _, _ in self.tokens]
+    def tokens(self) -> list[int]:
+        return [token for token, _ in self.arrivals]
 
-    @property
-    def rate(self) -> float:
-        """Tokens per second after the first."""
-        times = [time for _, _, time in self.tokens]
-        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
-
-    def pieces(self) -> Iterator[tuple[str, bool]]:
-        """Each token's text, and whether it was drafted. All tokens of a pass but the last are accepted drafts."""
-        waiting: list[int] = []
-        for (token, own, _), (_, following, _) in pairwise([*self.tokens, (0, 0, 0.0)]):
-            waiting.append(token)
-            text = TOKENIZER.decode(waiting, skip_special_tokens=True)
-            if following and text.endswith("\ufffd"):  # a character can span several tokens
-                text = ""
-            else:
-                waiting = []
-            yield text, own == following
+    def answer(self, drafted: Sequence[bool] = ()) -> Answer:
+        finished, arrivals = self.finished, self.arrivals.copy()  # the worker may still be adding tokens
+        tokens, times = [token for token, _ in arrivals], [time for _, time in arrivals]
+        rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0.0
+        hit_limit = len(tokens) == self.max_new_tokens and tokens[-1] != TOKENIZER.eos_token_id
+        marked = list(zip_longest(pieces(TOKENIZER, tokens), drafted, fillvalue=False))
+        return Answer(self.title, marked, rate, finished, hit_limit)
 
 
-@dataclass
-class Comparison:
-    plain: Recording
-    fast: Recording
-    speculation: Any = None  # once both have finished
-
-
-def encode(prompt: str) -> Any:
-    if not prompt.strip():
-        raise ValueError("The prompt is empty: type a question, or pick an example.")
-    if len(prompt) > MOST_CHARACTERS:
-        raise ValueError(f"The prompt has {len(prompt):,} characters: shorten it to {MOST_CHARACTERS:,}.")
-    messages = [{"role": "user", "content": prompt.encode(errors="replace").decode()}]
-    inputs = TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    if (length := inputs["input_ids"].shape[1]) > MOST_PROMPT_TOKENS:
-        raise ValueError(f"The prompt takes {length:,} tokens: shorten it to {MOST_PROMPT_TOKENS}.")
-    return inputs
-
-
-def run_comparison(
-    inputs: Any, name: str, budget: int | None, temperature: float, max_new_tokens: int
-) -> Iterator[Comparison]:
-    """Yields the comparison's state at intervals while it runs. Closing the iterator stops it."""
-    method, stop, seed = METHODS[name], threading.Event(), random.getrandbits(32)
-    comparison = Comparison(Recording(stop), Recording(stop))
-    sampling = {"do_sample": True, "temperature": temperature} if temperature > 0.01 else {"do_sample": False}
-
-    def generate(recording: Recording, **extra: Any) -> Any:
-        torch.manual_seed(seed)  # the same for both, so that sampled texts are equal too
-        with method.model.register_forward_hook(recording.count_pass):
-            return method.model.generate(
-                **inputs.to(DEVICE), **sampling, max_new_tokens=max_new_tokens, streamer=recording, **extra
-            )
-
-    def both() -> Any:
-        drafter = warm_drafter(name, budget)
-        generate(comparison.plain)
-        output = generate(
-            comparison.fast, assistant_model=drafter, verifier=method.verifier, return_dict_in_generate=True
-        )
-        return output.speculation
-
-    job = _worker.submit(both)
+def run_comparison(prompt: list[int], settings: Settings) -> Generator[Comparison, None, None]:
+    """Yields the comparison's state at intervals while it runs. Closing the generator stops it."""
+    stop = threading.Event()
+    plain, fast = (Recording(title, settings.max_new_tokens, stop) for title in (PLAIN, settings.method))
+    job = _worker.submit(_generate_both, prompt, settings, plain, fast)
     try:
         while not job.done():
-            yield comparison
+            yield Comparison(plain.answer(), fast.answer())
             wait([job], REFRESH_SECONDS)
-        comparison.speculation = job.result()
-        yield comparison
+        speculation = job.result()
     finally:
         stop.set()
+        job.cancel()
+    rounds = list(_rounds(speculation))
+    drafted = [mark for one in rounds for mark in [True] * one.accepted + [False]]
+    outcome = Outcome(rounds, plain.tokens == fast.tokens, speculation.lossless, speculation.fallback)
+    yield Comparison(plain.answer(), fast.answer(drafted), outcome)
 
 
 def prepare(name: str) -> None:
     """Compiles kernels before the first visitor has to wait for them."""
     _worker.submit(warm_drafter, name, None).result()
+
+
+def _generate_both(prompt: list[int], settings: Settings, plain: Recording, fast: Recording) -> Any:
+    method, drafter = METHODS[settings.method], warm_drafter(settings.method, settings.budget)
+    ids, seed = torch.tensor([prompt], device=DEVICE), random.getrandbits(32)
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": settings.max_new_tokens, "do_sample": False}
+    if settings.temperature > 0.01:
+        options |= {"do_sample": True, "temperature": settings.temperature}
+
+    def generate(**extra: Any) -> Any:
+        torch.manual_seed(seed)  # the same for both, so that sampled texts are equal too
+        return method.model.generate(ids, **options, **extra, return_dict_in_generate=True)
+
+    generate(streamer=plain)
+    return generate(streamer=fast, assistant_model=drafter, verifier=method.verifier).speculation
+
+
+def _rounds(speculation: Any) -> Iterator[Round]:
+    text = b""  # up to the root of the round's tree
+    for one in speculation.rounds:
+        tree, path = one.trees[0], one.paths[0]
+        tokens, parents = token_bytes(TOKENIZER, [*tree.tokens, one.tokens[0][-1]]), [*tree.parents, path[-1]]
+        yield Round(labels(text, tokens, parents), parents, path)
+        text += b"".join(tokens[node] for node in path)

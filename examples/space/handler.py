@@ -1,0 +1,49 @@
+"""What a click on Compare does. It yields the new HTML of the parts of the page that change."""
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+import pictures
+from comparison import REFRESH_SECONDS, run_comparison
+from limits import Refused, Settings, checked_prompt, checked_settings
+from markup import escaped
+from methods import TOKENIZER
+from results import PLAIN, Answer, Comparison, status, waiting
+from turns import Visitor, place_in_line
+from zero_gpu import with_gpu
+
+_run = with_gpu(run_comparison)
+
+
+def compare(visitor: Visitor, number: int, prompt: str | None, *controls: Any) -> Generator[dict[str, str], None, None]:
+    if number <= visitor.started:  # a double click can send the same comparison twice
+        yield {}
+        return
+    visitor.started, state = number, None
+    try:
+        with closing(_states(checked_prompt(prompt, TOKENIZER), checked_settings(*controls))) as states:
+            for state, message in states:
+                if number <= visitor.stopped and state.outcome is None:
+                    yield pictures.page(state, "Stopped.")
+                    return
+                yield pictures.page(state, message)
+    except Refused as refusal:
+        yield {"problem": escaped(str(refusal))}
+    except Exception:
+        if state is not None:
+            yield pictures.page(state, "The comparison could not be finished. Try again.")
+        raise  # Gradio logs it, and shows ZeroGPU's own messages, such as that the quota is used up
+
+
+def _states(prompt: list[int], settings: Settings) -> Generator[tuple[Comparison, str], None, None]:
+    empty = Comparison(Answer(PLAIN), Answer(settings.method))
+    with place_in_line() as count_ahead:
+        while ahead := count_ahead():
+            yield empty, waiting(ahead)
+            time.sleep(REFRESH_SECONDS)
+        yield empty, status(empty)  # ZeroGPU may take a while to find a GPU
+        with closing(_run(prompt, settings)) as states:
+            for state in states:
+                yield state, status(state)
