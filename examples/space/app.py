@@ -4,6 +4,7 @@ from zero_gpu import ON_ZERO_GPU  # first, since ZeroGPU has to patch PyTorch be
 
 # isort: split
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -43,9 +44,15 @@ PRIVATE: dict[str, Any] = {"api_visibility": "private", "show_progress": "hidden
 
 
 def show_comparison(*arguments: Any) -> Iterator[list[Any]]:
-    with closing(compare(*arguments)) as updates:
-        for update in updates:
-            yield [update.get(part.elem_id, gr.skip()) for part in parts]
+    """It raises nothing, since Gradio would cover the answers and the status with the word "Error"."""
+    try:
+        with closing(compare(*arguments)) as updates:
+            for update in updates:
+                yield [update.get(part.elem_id, gr.skip()) for part in parts]
+    except gr.Error as error:  # from ZeroGPU, for example when the visitor's quota is used up
+        gr.Warning(error.message, title=error.title, duration=None)
+    except Exception:
+        logging.getLogger(__name__).exception("A comparison failed")
 
 
 with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:

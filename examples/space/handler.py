@@ -34,7 +34,7 @@ def compare(visitor: Visitor, number: int, prompt: str | None, *controls: Any) -
     except Exception:
         if state is not None:
             yield pictures.page(state, "The comparison could not be finished. Try again.")
-        raise  # Gradio logs it, and shows ZeroGPU's own messages, such as that the quota is used up
+        raise
 
 
 def _states(prompt: list[int], settings: Settings) -> Generator[tuple[Comparison, str], None, None]:

@@ -16,7 +16,7 @@ and adds one token of its own.</p>
 <li><span class="key own">blue</span> the model's own token</li>
 <li><span class="key root">white</span> the last token before the round</li>
 <li><kbd>·</kbd> space, <kbd>↵</kbd> new line, <kbd>→</kbd> tab, <kbd>U+200D</kbd> an invisible character</li>
-<li><kbd>&lt;E697&gt;</kbd> bytes that are only part of a character</li>
+<li><kbd>&lt;E697&gt;</kbd> part of a character, in bytes, <kbd>&lt;|im_end|&gt;</kbd> the end of the answer</li>
 </ul>
 </div>
 """

@@ -47,5 +47,5 @@ def _hex(data: bytes) -> str:
 def _visible(character: str) -> str:
     if character in _SPACES:
         return _SPACES[character]
-    is_visible = character.isprintable() and "VARIATION SELECTOR" not in unicodedata.name(character, "")
-    return character if is_visible else f"U+{ord(character):04X}"
+    is_unclear = unicodedata.name(character, "").startswith(("VARIATION SELECTOR", "REPLACEMENT CHARACTER"))
+    return character if character.isprintable() and not is_unclear else f"U+{ord(character):04X}"
