@@ -1,143 +1,197 @@
-"""The demo as a visitor meets it: started by its one command, and driven in headless Chromium."""
+"""The page as a visitor meets it, in headless Chromium. A stand-in model repeats the prompt."""
 
-import os
 import re
-import shutil
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-APP = Path(__file__).parents[3] / "examples" / "space" / "app.py"
-TRAP = "<img src=x onerror=alert(1)> ${7*7} {{7}}"
-PATIENCE = 180_000  # milliseconds: kernels may have to be compiled
-pytestmark = [
-    pytest.mark.real,
-    pytest.mark.slow,
-    pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH"),
-]
+from .actions import answer, click, finish, start
+from .stand_ins import EchoModel, imported
+
+pytestmark = pytest.mark.slow
+CONTRAST = (Path(__file__).parent / "contrast.js").read_text()
+ENDLESS = "x" * 200  # with `slow`, it outlasts any wait in these tests
+MODEL = EchoModel()
 
 
-@pytest.fixture
-def server(tmp_path):
+@pytest.fixture(scope="module")
+def server():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    environment = {**os.environ, "GRADIO_SERVER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-    with (log := tmp_path / "log").open("w") as output:
-        process = psutil.Popen([sys.executable, APP], env=environment, stdout=output, stderr=subprocess.STDOUT)
-    try:
-        deadline = time.monotonic() + 600
-        while not (listening := [one.laddr for one in process.net_connections() if one.status == "LISTEN"]):
-            assert process.poll() is None, log.read_text()
-            assert time.monotonic() < deadline
-            time.sleep(0.5)
-        assert listening == [("127.0.0.1", port)]
+    with imported("app", MODEL) as app:
+        app.launch(server_port=port, prevent_thread_lock=True, quiet=True)
         yield f"http://127.0.0.1:{port}"
-        assert "Traceback" not in log.read_text()
-    finally:
-        process.kill()
-        process.wait()
+        app.demo.close()
+
+
+@pytest.fixture(scope="module")
+def page(visit):
+    """Shared between tests, since it takes seconds to load."""
+    page = visit()
+    expect(page.locator(".legend")).to_be_visible()  # before any comparison
+    return page
 
 
 @pytest.fixture
-def visit(server):
-    """Each call is a new visitor, whose browser can reach nothing but the demo."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-
-        def new_page():
-            page = browser.new_page()
-            page.route(lambda url: not url.startswith(server), lambda route: route.abort())
-            page.goto(server)
-            return page
-
-        yield new_page
-        browser.close()
+def model():
+    MODEL.__init__()
+    return MODEL
 
 
-def start(page, prompt, method="Retrieval", tokens=16):
-    page.get_by_label("Prompt").fill(prompt)
-    page.get_by_label(method).check()
-    page.get_by_label("number input for New tokens").fill(str(tokens))
-    page.get_by_role("button", name="Compare").click()
+@pytest.fixture
+def slow(model):
+    model.seconds = {"plain": 0.4, "fast": 0.0}
+    return model
 
 
-def finish(page, *arguments, **options):
-    """Runs a comparison, checks the colours against the counts, and returns the figures."""
-    page.locator(".figures").evaluate_all("earlier => earlier.forEach(one => one.className = '')")
-    start(page, *arguments, **options)
-    expect(page.locator(".figures")).to_be_visible(timeout=PATIENCE)
-    figures = page.locator("#figures").inner_text()
-    assert page.locator("#fast .drafted").count() == int(re.search(r"(\d+) of \d+", figures)[1])
-    assert page.locator("#plain .drafted").count() == 0
-    return figures
+def status(page):
+    return expect(page.locator("#status"))
 
 
-def answer(page, side):
-    return page.locator(f"#{side} .answer").text_content()
+def stop(page):
+    click(page, "Stop")
+    status(page).to_have_text("Stopped.")
+    assert not re.search("Error|[Ww]aiting|writing|ready", page.locator("body").inner_text())
 
 
-def test_a_visit(visit):
-    """One test, since the server takes long to start."""
-    page = visit()
-    page.get_by_label("Most tokens in a pass").click()
-    page.get_by_role("option", name="8", exact=True).click()
-    every_method_drafts(page)
-    any_round_is_drawn(page)
-    text_stays_text_and_is_forgotten(page, visit())
-    bad_prompts_are_explained(page)
-    stop_works(page)
+def test_stop_at_any_moment_and_start_again(page, slow):
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    for delay in (0, 0.1, 0.5):
+        start(page, ENDLESS)
+        time.sleep(delay)
+        stop(page)
+        finish(page, "a")
+    start(page, ENDLESS)
+    for name in ("Stop", "Compare", "Stop"):  # without waiting for the server
+        click(page, name)
+    status(page).to_have_text("Stopped.")
+    time.sleep(1)
+    assert not slow.running.is_set()
+    start(page, ENDLESS)
+    expect(page.locator("#plain .answer")).to_contain_text("x")
+    finish(page, "ok")  # Compare replaces the comparison that is running
+    assert (answer(page, "plain"), answer(page, "fast")) == ("ok", "ok")
+    assert not [url for url in requests if url.endswith("/cancel")]  # its reply is what Gradio shows as an error
 
 
-def every_method_drafts(page):
-    for method in ("DIVERSED", "Draft model", "ECHO", "DFlash", "DeLS-Spec", "Retrieval"):
-        figures, lossy = finish(page, "How can I sleep better?", method), method == "DIVERSED"
-        assert page.locator("#fast .drafted").count() > 0, method
-        assert method in page.locator("#fast h3").inner_text()
-        assert page.locator(".lossy").count() == 2 * lossy
-        assert ("Equal" in figures) == (answer(page, "plain") == answer(page, "fast"))
-        assert lossy or "Equal" in figures
+def test_a_visitor_waits_stops_and_gets_the_turn_of_one_who_left(visit, page, slow):
+    first, second = visit(), page
+    start(first, ENDLESS)
+    status(first).to_contain_text("is writing")
+    for leave in (lambda: stop(second), first.close):
+        start(second, "ok")
+        status(second).to_have_text("Waiting: 1 comparison is ahead of yours…")
+        assert (answer(second, "plain"), slow.calls, slow.running.is_set()) == ("", 1, True)
+        leave()
+    status(second).to_contain_text("won", timeout=15_000)
+    assert (answer(second, "fast"), slow.calls) == ("ok", 3)
 
 
-def any_round_is_drawn(page):
-    assert page.locator("#tree .accepted").count() > 0
-    for typed in ("", "999", "-5", "1"):
-        page.get_by_label("number input for Round").fill(typed)
-        page.wait_for_timeout(200)
-    expect(page.locator("#tree g")).to_have_count(2)  # the prefill has a root and the model's own token
+def test_bad_input_is_explained_and_kept(page, model):
+    finish(page, "earlier")
+    page.get_by_label("Prompt").clear()
+    page.keyboard.insert_text("abc" * 1000)
+    click(page, "Compare")
+    expect(page.locator("#problem")).to_have_text("The prompt has 3,000 characters: shorten it to 1,000.")
+    assert (page.get_by_label("Prompt").input_value(), answer(page, "fast")) == ("abc" * 1000, "earlier")
+    start(page, "")
+    expect(page.locator("#problem")).to_contain_text("The prompt is empty")
+    assert page.get_by_text("Error").count() == 0
+    finish(page, "later")
+    expect(page.locator("#problem")).to_have_text("")
 
 
-def text_stays_text_and_is_forgotten(page, stranger):
-    prompt = f"Repeat this line exactly: {TRAP}"
-    first = finish(page, prompt, tokens=32)
-    assert "<img" in answer(page, "fast")
-    assert page.locator(".answer img, #tree img").count() == 0
-    assert answer(stranger, "fast") == ""
-    # Tables that had kept the answer would draft all of it the second time.
-    assert finish(page, prompt, tokens=32).partition("×")[2] == first.partition("×")[2]
+def test_the_keyboard_runs_a_comparison_and_changes_rounds_without_a_server(page, model):
+    def tab_to(locator):
+        for _ in range(20):
+            page.keyboard.press("Tab")
+            if locator.evaluate("one => one === document.activeElement"):
+                break
+        expect(locator).to_be_focused()
+        expect(locator).to_have_css("outline-style", "solid")
+
+    page.get_by_role("heading", name="hf_specgen").click()
+    tab_to(page.get_by_label("Prompt"))
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.insert_text("abcdefghi")
+    tab_to(page.get_by_role("button", name="Compare"))
+    page.keyboard.press("Enter")
+    slider, shown = page.get_by_role("slider", name="Round", exact=True), page.locator("#rounds figure:visible")
+    expect(shown).to_contain_text("Round 2 of 4: 2 of 3 drafts accepted")
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    tab_to(slider)
+    for key, number, labels in (("ArrowRight", 3, "↵defg"), ("Home", 1, "↵a"), ("End", 4, "↵ghi")):
+        page.keyboard.press(key)
+        expect(shown).to_contain_text(f"Round {number} of 4")
+        assert {*shown.locator("text").all_text_contents()} - {"<end>"} == {*labels}
+    for name, number in (("Next round", 4), ("Previous round", 3)):
+        click(page, name)
+        expect(shown).to_contain_text(f"Round {number} of 4")
+        assert slider.input_value() == str(number)
+    click(page, "Advice example")
+    expect(page.get_by_label("Prompt")).to_have_value("Give me five tips for sleeping better.")
+    assert requests == []
 
 
-def bad_prompts_are_explained(page):
-    for prompt, message in ((" ", "The prompt is empty"), ("🌿" * 400, "shorten it to 400")):
-        start(page, prompt)
-        expect(page.get_by_text(message).first).to_be_visible(timeout=PATIENCE)
+def test_text_stays_text(page, model):
+    text = "<img src=x onerror=alert(1)> ${7*7} {{7}} `\\n` &amp; @children 日本語 🌿"
+    finish(page, text)
+    assert (answer(page, "plain"), answer(page, "fast")) == (text, text)
+    assert page.locator(".answer img, #rounds img").count() == 0
+    assert {"日", "🌿", "<", "<E6>"} <= {*page.locator("#rounds text").all_text_contents()}
+    assert "\ufffd" not in page.content()
 
 
-def stop_works(page):
-    start(page, "Write a long story about a lighthouse.", "Draft model", tokens=128)
-    expect(page.locator("#fast")).to_contain_text("waiting for its turn", timeout=PATIENCE)
-    expect(page.locator("#plain")).to_contain_text("tokens/s", timeout=PATIENCE)
-    page.get_by_role("button", name="Stop").click()
-    expect(page.get_by_text("Stopped.")).to_be_visible(timeout=PATIENCE)
-    page.wait_for_timeout(2000)
-    stopped = answer(page, "plain")
-    page.wait_for_timeout(1500)
-    assert (answer(page, "plain"), answer(page, "fast")) == (stopped, "")
-    assert "Equal" in finish(page, "Name a river.", tokens=8)
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 390)])
+def test_the_page_is_readable(page, model, scheme, width):
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": width, "height": 800})
+
+    def check_contrast():
+        ratios = page.evaluate(CONTRAST)
+        assert len(ratios) > 30
+        assert [text for ratio, text in ratios if ratio < 4.5] == []
+
+    expect(page.locator("body.dark")).to_have_count(int(scheme == "dark"))
+    expect(page.locator(".legend")).to_contain_text("In a round of speculative decoding")
+    page.get_by_label("DIVERSED").check()
+    expect(page.locator("#about .lossy")).to_be_visible()
+    model.seconds["plain"] = 0.4
+    start(page, ENDLESS)
+    status(page).to_contain_text("is writing")
+    check_contrast()
+    model.seconds["plain"] = 0
+    expect(page.locator("#fast .limit")).to_contain_text("Cut off at the limit of 96 tokens.")
+    expect(page.locator(".figures")).to_be_visible()
+    start(page, "")
+    expect(page.locator("#problem")).to_contain_text("empty")
+    check_contrast()
+    plain, fast = (page.locator(f"#{side} .answer").bounding_box() for side in ("plain", "fast"))
+    assert min(plain["width"], fast["width"]) >= 340
+    assert (fast["y"] > plain["y"] + plain["height"]) == (width == 390)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_no_endpoint_is_listed(page, server):
+    assert page.request.get(f"{server}/gradio_api/info").json() == {"named_endpoints": {}, "unnamed_endpoints": {}}
+    assert page.get_by_text("Use via API").count() == 0
+
+
+def test_a_failure_is_shown_in_words_or_logged(page, model, caplog):
+    from gradio import Error  # here, since it takes seconds to import
+
+    model.error = Error("Your quota is used up.", print_exception=False)
+    start(page, "a")
+    expect(page.get_by_text("Your quota is used up.")).to_be_visible()
+    status(page).to_have_text("The comparison could not be finished. Try again.")
+    model.error, deadline = MemoryError("no room"), time.monotonic() + 30
+    start(page, "a")
+    while "MemoryError: no room" not in caplog.text:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert page.locator("span.error").count() == 0
