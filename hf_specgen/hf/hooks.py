@@ -85,7 +85,8 @@ def _is_plain_data(value: Any, depth: int = 5) -> bool:
     if isinstance(value, list | tuple | set | dict):
         parts = list(value.values() if isinstance(value, dict) else value)
         return depth > 0 and all(_is_plain_data(part, depth - 1) for part in parts)
-    return isinstance(value, PLAIN_VALUES) or any(value is one for one in _HARMLESS)
+    is_error = isinstance(value, type) and issubclass(value, BaseException) and value.__module__ == "builtins"
+    return is_error or isinstance(value, PLAIN_VALUES) or any(value is one for one in _HARMLESS)
 
 
 def _hooks(model: nn.Module) -> Iterator[tuple[str, Hook]]:
