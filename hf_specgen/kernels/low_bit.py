@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32  # inputs that share a scale
-SMOOTHING = 0.5
+SMOOTHING = 0.4
 
 
 class Channels(NamedTuple):

@@ -15,7 +15,7 @@ from ...runner import Batch
 from ...runner.probe import sample_tokens
 from .skeleton import skeleton
 
-TOKENS, SINKS = 128, 2  # the first tokens have huge activations, and are never drafts
+TOKENS, SINKS = 96, 2  # the first tokens have huge activations, and are never drafts
 TEXT = """Question: A ferry leaves at 9:45 and sails 18 km in 40 minutes. How fast is it?
 
 Sure! **Speed** is distance over time, so 18 / (2/3) = 27 km/h. In Python:
@@ -38,7 +38,7 @@ def measure_channels(model: Any, batch: Batch, paths: Collection[str]) -> dict[s
         if len(inputs) >= 16 and inputs.isfinite().all():  # an expert may get too few tokens
             deviations, means = torch.std_mean(inputs, dim=0)
             # A channel that was quiet in this text may not be in others.
-            found[path] = Channels(means.cpu(), (deviations + 0.3 * deviations.mean() + 1e-12).cpu())
+            found[path] = Channels(means.cpu(), (deviations + 0.1 * deviations.mean() + 1e-12).cpu())
 
     with batch.with_kernels(skeleton(model, {}, {})) as view:
         for path in paths:

@@ -14,6 +14,7 @@ from ...hf.placement import input_device
 from ...kernels import low_bit_backend
 from ...kernels.low_bit import Channels, LowBitLinear
 from ...utils.machine import free_memory
+from .head import RescoredHead
 from .skeleton import linear_layers, skeleton, weight_of
 
 logger = logging.getLogger(__name__)
@@ -69,8 +70,8 @@ class LowBitCopy:
                     f"{free / 1e9:.2f} GB are free: use {smaller}the source 'retrieval', which needs no copy."
                 )
 
-    def follow(self, model: Any) -> dict[str, LowBitLinear]:
-        """Quantise the layers whose weights are new or have changed. Returns all of them, by their path."""
+    def follow(self, model: Any) -> dict[str, Any]:
+        """Quantise the layers whose weights are new or have changed. Returns a `forward` for each layer's path."""
         modules = linear_layers(model)
         stamps = {path: _stamp(module) for path, module in modules.items()}
         stale = [path for path in modules if self._layers.get(name_of(path), (None,))[0] != stamps[path]]
@@ -79,7 +80,11 @@ class LowBitCopy:
         if stale:
             self.check_room(model)
             self._quantise(model, {path: modules[path] for path in stale}, stamps)
-        return {path: self._layers[name_of(path)][1] for path in modules}
+        head, layers = model.get_output_embeddings(), {path: self._layers[name_of(path)][1] for path in modules}
+        return {
+            path: RescoredHead(layer, head) if modules[path] is head and not head.weight.is_meta else layer
+            for path, layer in layers.items()
+        }
 
     def model_for_drafts(self, model: Any, forwards: dict[str, Any]) -> Any:
         return skeleton(model, forwards, self._resident)

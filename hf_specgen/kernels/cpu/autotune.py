@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,6 +107,19 @@ def fastest_by_rows(all_weights: Sequence[Tensor], candidates: dict[str, Linear]
                 name: linear_op for name, linear_op in running.items() if typical[name] < limit or name == "widened"
             }
     return winners
+
+
+def wins_by_rows(layer: Any, ours: Callable[[Tensor], Tensor], dtype: torch.dtype) -> list[bool]:
+    """For each of `TUNED_ROWS`, whether `ours` should replace a quantised layer's own `forward`."""
+    wins = []
+    for rows in TUNED_ROWS:
+        inputs, best = torch.ones((1, rows, layer.in_features), dtype=dtype, device="cpu"), [float("inf")] * 2
+        for _, (index, forward) in product(range(4), enumerate((layer.forward, ours))):
+            start = time.perf_counter()
+            forward(inputs)
+            best[index] = min(best[index], time.perf_counter() - start)
+        wins.append(best[1] < MARGIN * best[0])
+    return wins
 
 
 def _warm_groups(all_weights: Sequence[Tensor], candidates: Sequence[Linear]) -> list[list[Tensor]]:

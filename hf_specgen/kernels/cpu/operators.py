@@ -16,6 +16,7 @@ from ...core.layout import Layout
 from ...core.operators import Operators
 from ...utils import disk_cache
 from . import attention, autotune, host, linear, norm
+from .low_bit import codebook
 
 FEW_QUERIES = 64  # with a mask and more queries than this, the matrix products of SDPA are faster
 _batch_invariant = ContextVar("batch_invariant", default=False)
@@ -26,6 +27,7 @@ class CpuOperators(Operators):
 
     def __init__(self, dtype: torch.dtype, lanes: int, available: dict[str, autotune.Linear], names: list[str]) -> None:
         self._dtype, self._lanes, self._by_rows = dtype, lanes, [available[name] for name in names]
+        self._codebook_wins = [False] * len(names)  # by rows: whether we run bitsandbytes' 4-bit layers
         self._prepacked = [one for one in available.values() if isinstance(one, autotune.Prepacked)]
         # Our kernels add in the same order for any number of rows. In float32 the order hardly ever changes a token.
         ours = available.get("paired" if "paired" in names else "kernel")
@@ -40,6 +42,20 @@ class CpuOperators(Operators):
         lanes = host.vector_lanes()
         if lanes is None or dtype not in host.STORAGE:
             return None
+        operators = cls._for_linear_layers(model, dtype, lanes, prepack)
+        if quantised := [module for module in model.modules() if codebook.fits(module, lanes)]:
+            layer: Any = max(quantised, key=lambda one: one.weight.nbytes)  # type: ignore[operator]
+            with host.kernel_threads():
+                operators._codebook_wins = disk_cache.remembered(
+                    "codebook",
+                    [str(dtype), lanes, list(layer.weight.quant_state.shape), host.source_digest()],
+                    lambda: autotune.wins_by_rows(layer, operators._codebook(layer, always=True), dtype),
+                    valid=lambda wins: len(wins) == len(autotune.TUNED_ROWS),
+                )
+        return operators
+
+    @classmethod
+    def _for_linear_layers(cls, model: nn.Module, dtype: torch.dtype, lanes: int, prepack: bool) -> "CpuOperators":
         layers: list[Any] = [module for module in model.modules() if _is_plain_linear(module, dtype, lanes)]
         resident = [layer.weight for layer in layers if not layer.weight.is_meta]
         if not layers:
@@ -95,7 +111,25 @@ class CpuOperators(Operators):
     def forward_for(self, module: Any) -> Callable[..., Tensor] | None:
         if _is_plain_linear(module, self._dtype, self._lanes):
             return self._linear(module)
+        if any(self._codebook_wins) and codebook.fits(module, self._lanes):
+            return self._codebook(module)
         return self._norm(module) if norm.is_plain_norm(module, self._dtype, self._lanes) else None
+
+    def _codebook(self, module: Any, always: bool = False) -> Callable[[Tensor], Tensor]:
+        lanes, wins, checked = self._lanes, self._codebook_wins, [0]
+
+        def forward(x: Tensor) -> Tensor:
+            features = module.weight.quant_state.shape[1]
+            rows = bisect_left(autotune.TUNED_ROWS, x.numel() // features, hi=len(wins) - 1)
+            is_wanted = always or wins[rows] or (_batch_invariant.get() and wins[0])
+            # bitsandbytes repacks the weights in the layer's first pass of its own, and again after they are saved.
+            if is_wanted and (address := module.weight.data_ptr()) != checked[0]:
+                checked[0] = address if (is_wanted := codebook.fits(module, lanes)) else 0
+            if is_wanted and x.is_cpu and x.dtype in host.STORAGE and x.shape[-1] == features:
+                return codebook.codebook_linear(x, module, lanes=lanes)
+            return module.forward(x)
+
+        return forward
 
     def _norm(self, module: Any) -> Callable[..., Tensor]:
         parameters, address, size = module._parameters, module.weight.data_ptr(), len(module.weight)

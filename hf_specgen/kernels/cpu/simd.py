@@ -163,6 +163,12 @@ def reorder(_: Any, vector: Any, storage: Any, lanes: Any) -> Any:
     return emits(vector(vector, storage, lanes), lambda v, x, *_: v.pick(x, x, order))
 
 
+@intrinsic
+def even_first(_: Any, vector: Any) -> Any:
+    order = [*range(0, vector.count, 2), *range(1, vector.count, 2)]
+    return emits(vector(vector), lambda v, x: v.pick(x, x, order))
+
+
 @intrinsic(prefer_literal=True)
 def dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
     """`lanes` partial sums of a dot product. `load_sums` finishes `lanes` such products at once."""
