@@ -37,6 +37,11 @@ class Method:
 
 
 METHODS = {
+    "Automatic": Method(
+        "SmolLM2-360M drafts for itself in 4 bits, helped by retrieval. Where that is no faster, retrieval drafts alone.",
+        LARGE,
+        "auto",
+    ),
     "Retrieval": Method(
         "SmolLM2-135M drafts from tables of its own predictions, and from the text so far.",
         SMALL,

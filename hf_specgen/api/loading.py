@@ -18,14 +18,14 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
 
     Args:
         model: The model to speed up. It is not changed.
-        source: `None` or `"retrieval"` for the default drafter, which needs no download; `"echo"`; a
-            small language model that drafts; or a folder or Hub id that holds one, a drafter trained
-            here, or a published DFlash or EAGLE-3 checkpoint.
+        source: `"auto"` for the faster of `"self"`, a low-bit copy of the model, and `"retrieval"`, which
+            is also the default; `"echo"`; a small language model that drafts; or a folder or Hub id that
+            holds one, a drafter trained here, or a published DFlash or EAGLE-3 checkpoint.
         budget: The most tokens of one row in a pass of `model`, from 1 to 256. `None` chooses each round from
             measured cost, and `1` is plain decoding on our kernels.
-        **options: `shape`, `kernels`, `prepack` and `remember`; `capacity` for retrieval and echo;
-            `exit_layer`, `rule`, `buffer` and `width` for echo; `tokenizer` and `assistant_tokenizer`
-            for a draft model; `retrieval` for DFlash and EAGLE-3; `local_head`, `alpha`, `beta` and
+        **options: `shape`, `kernels`, `prepack`, `remember` and `retrieval`; `bits` for self and auto;
+            `capacity` for retrieval and echo; `exit_layer`, `rule`, `buffer` and `width` for echo;
+            `tokenizer` and `assistant_tokenizer` for a draft model; `local_head`, `alpha`, `beta` and
             `prior` for DeLS-Spec on DFlash; and the usual Hub arguments. See docs/api.md.
     """
     target = checked_model(model)

@@ -19,7 +19,7 @@ from .llama_cpp import LlamaCpp
 from .memory import memory_in_use
 
 PLAIN, EARLY_EXIT, KERNELS = "plain", "early-exit", "kernels"
-NAMES = (PLAIN, "prompt-lookup", "assistant", EARLY_EXIT, KERNELS, "retrieval", "draft-model")
+NAMES = (PLAIN, "prompt-lookup", "assistant", EARLY_EXIT, KERNELS, "retrieval", "auto", "draft-model")
 NEED_DRAFT_MODEL = ("assistant", "draft-model")
 NEED_ONE_ROW = ("prompt-lookup", "assistant", EARLY_EXIT)
 LOOKUP_TOKENS = 10  # the value in Transformers' documentation and in Spec-Bench
@@ -56,7 +56,8 @@ def prepare_methods(
         warm_up(arguments[name])
     bare = memory_in_use(input_device(model))
 
-    sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, **more_drafters}
+    sources: dict[str, dict[str, Any]] = {KERNELS: {"budget": 1}, "retrieval": {}, "auto": {"source": "auto"}}
+    sources |= more_drafters
     loaded: dict[str, dict[str, Any]] = {}  # loaded objects, which replace the names in `sources`
     if set(NEED_DRAFT_MODEL) & set(names):
         draft_model, draft_tokenizer = load_draft()

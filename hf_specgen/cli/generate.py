@@ -24,12 +24,20 @@ class _Printer(TextStreamer):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt")
     add_shared_arguments(parser, max_new_tokens=256)
-    parser.add_argument("--drafter", metavar="SOURCE", help="retrieval (the default), echo, or a folder or Hub id")
+    parser.add_argument(
+        "--drafter",
+        default="auto",
+        metavar="SOURCE",
+        help="auto (the default), self, retrieval, echo, or a folder or Hub id",
+    )
+    parser.add_argument(
+        "--bits", type=int, choices=[4, 8], help="for self: the size of the copy's weights (default: 4)"
+    )
     parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
     parser.add_argument("--local-head", metavar="SOURCE", help="for a DFlash drafter: a DeLS-Spec head")
     parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
     parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
-    parser.add_argument("--retrieval", action="store_const", const=True, help="for DFlash and EAGLE-3: merge it in")
+    parser.add_argument("--retrieval", action="store_const", const=True, help="for a draft model or network: add it")
     parser.add_argument(
         "--verifier",
         default="match",
@@ -43,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if not options.prompt.strip():
         raise ValueError("The prompt is empty: put some text after the options.")
-    own = {name: getattr(options, name) for name in ("exit_layer", "local_head", "alpha", "beta", "retrieval")}
+    own = {name: getattr(options, name) for name in ("bits", "exit_layer", "local_head", "alpha", "beta", "retrieval")}
     settings = drafter_options(options) | {name: value for name, value in own.items() if value is not None}
     rule = verifier(options.verifier)
     model, tokenizer = load_target(options)

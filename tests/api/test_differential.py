@@ -22,6 +22,8 @@ from .contract.test_properties import OPTIONS
 DRAFTERS = {
     "retrieval": partial(load_drafter, budget=8),
     "echo": partial(load_drafter, source="echo", budget=6, exit_layer=2),
+    "self": partial(load_drafter, source="self", budget=6),
+    "cascade": lambda model: load_drafter(model, blurred(model), retrieval=True, budget=6),
     "itself": lambda model: load_drafter(model, model, budget=4),
     "draft model": lambda model: load_drafter(model, blurred(model), budget=6),
     "eagle3": lambda model: network_drafter("eagle3", model, taps=[2], retrieval=True, budget=6),

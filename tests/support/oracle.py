@@ -43,6 +43,7 @@ DRAFTERS = {
     "echo-path": lambda model, texts: hf_specgen.load_drafter(
         model, "echo", budget=6, exit_layer=layer_count(model), rule="path"
     ),
+    "self": lambda model, texts: hf_specgen.load_drafter(model, "self", budget=8),
     "perfect-model": _from_model(copy.deepcopy, budget=12),
     "fair-model-chain": _from_model(blurred, budget=4, shape="chain"),
     "dflash": _from_network("dflash"),

@@ -75,6 +75,10 @@ def test_offloaded_weights(oracle, offloaded):
 def test_quantised_weights(oracle, quantised):
     """Their arithmetic depends on the size of a pass, so the text may part at a near-tie, as in 16 bits."""
     options = {**BATCH, "max_new_tokens": 12, "return_dict_in_generate": True}
+    if oracle.name == "self":
+        with pytest.raises(ValueError, match="quantised already"):
+            drafter_for("self", quantised, None)
+        return
     drafter = drafter_for(oracle.name, quantised, quantised.generate(**options).sequences[:, 12:].tolist())
     for _ in range(1 + oracle.name.startswith(("retrieval", "echo"))):
         output = quantised.generate(**options, assistant_model=drafter)
@@ -90,6 +94,56 @@ def test_quantised_models_take_trees(quantised):
     drafter = ScriptedDrafter(quantised, plain[:, 12:].tolist())
     output = quantised.generate(**BATCH, max_new_tokens=8, assistant_model=drafter, return_dict_in_generate=True)
     assert has_branches(output)
+
+
+def test_eight_bit_outliers_of_a_draft_do_not_reach_the_text(tmp_path):
+    model = tiny_model()
+    for layer in model.model.layers:  # most tokens get outliers, each in other columns
+        layer.input_layernorm.weight.data *= 3
+        layer.self_attn.q_proj.weight.data /= 9
+    model.save_pretrained(tmp_path)
+    model, prompt = load(tmp_path, quantization_config=QUANTIZATIONS["8bit"], device_map="cpu"), random_prompts()
+    options = {**prompt, "max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    plain = model.generate(**options)
+    output = model.generate(**options, assistant_model=ScriptedDrafter(model, plain.sequences[:, 12:].tolist()))
+    assert output.speculation.accepted > 4
+    errors = (torch.cat(output.logits) - torch.cat(plain.logits)).norm(dim=1) / torch.cat(plain.logits).norm(dim=1)
+    assert errors.median() < 1e-3
+
+
+def test_four_bit_layers_run_on_our_kernel(folder, monkeypatch):
+    from hf_specgen.kernels.cpu import autotune, host
+    from hf_specgen.kernels.cpu.low_bit import codebook
+
+    if host.vector_lanes() not in (8, 16):
+        pytest.skip("the kernel is for x86")
+    calls, kernel = [], codebook.codebook_linear
+    monkeypatch.setenv("HF_SPECGEN_CACHE", str(folder / "measurements"))
+    monkeypatch.setattr(autotune, "wins_by_rows", lambda *_: [True] * len(autotune.TUNED_ROWS))
+    monkeypatch.setattr(codebook, "codebook_linear", lambda *own, **more: calls.append(1) or kernel(*own, **more))
+    model = load(folder, quantization_config=QUANTIZATIONS["4bit"], device_map="cpu")
+    options = {**random_prompts(), "max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    drafter = load_drafter(model, budget=1)
+    calls.clear()
+    found, expected = (model.generate(**options, assistant_model=one).logits[0] for one in (drafter, None))
+    assert len(calls) == 4 * 7
+    assert (
+        found - expected
+    ).norm() < 0.05 * expected.norm()  # with bfloat16 arithmetic, bitsandbytes rounds its inputs
+
+
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+def test_the_copy_of_an_offloaded_model_fetches_no_weights(offloaded, monkeypatch):
+    drafter, fetches = load_drafter(offloaded, "self", bits=8, budget=8), []
+    fetch = accelerate.hooks.set_module_tensor_to_device
+    monkeypatch.setattr(
+        accelerate.hooks, "set_module_tensor_to_device", lambda *a, **k: fetches.append(1) or fetch(*a, **k)
+    )
+    offloaded.generate(**random_prompts(), max_new_tokens=1)
+    for_one_pass = len(fetches)
+    offloaded.generate(**random_prompts(), max_new_tokens=20, assistant_model=drafter)
+    assert len(fetches) == for_one_pass * (1 + drafter.stats.passes)
+    assert drafter.stats.accepted > 10
 
 
 @pytest.mark.parametrize("how", [*QUANTIZATIONS, "offloaded"])
