@@ -38,7 +38,7 @@ class Method:
 
 METHODS = {
     "Automatic": Method(
-        "SmolLM2-360M drafts for itself in 4 bits, helped by retrieval. Where that is no faster, retrieval drafts alone.",
+        "SmolLM2-360M drafts for itself in 4 bits, with retrieval. Where that is no faster, retrieval drafts alone.",
         LARGE,
         "auto",
     ),

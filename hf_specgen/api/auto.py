@@ -6,9 +6,7 @@ from typing import Any
 from ..drafters.base import Drafter, Settings
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.self_draft import SelfDrafter
-from ..hf.placement import input_device
 from ..utils import disk_cache
-from ..utils.machine import device_name
 
 logger = logging.getLogger(__name__)
 DEAREST_STEP = 0.6  # of a pass of the model: beyond that, the copy gains too little to be worth its memory
@@ -31,11 +29,10 @@ def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[An
 def _obstacle(model: Any, drafter: SelfDrafter) -> str | None:
     if model.config.is_encoder_decoder or drafter.settings.budget == 1:
         return "A low-bit copy cannot be timed on an encoder-decoder model, and makes no drafts with `budget=1`."
-    if reason := drafter.runner_for(model).warm_up(timed=False):
+    if reason := (runner := drafter.runner_for(model)).warm_up(timed=False):
         return f"The model runs plain for now: {reason}."
     drafter.check_room(model)
-    places = [device_name(input_device(model)), str(getattr(model, "hf_device_map", None))]
-    key = [model.config.to_json_string(), str(model.dtype), places, drafter.bits, drafter.settings.kernels]
+    key = [model.config.to_json_string(), runner.setup, drafter.bits]
     cost = disk_cache.remembered("self", key, lambda: drafter.relative_cost(model), valid=lambda stored: stored > 0)
     if cost > DEAREST_STEP:
         return f"A step of a {drafter.bits}-bit copy takes {cost:.0%} of a pass of the model."

@@ -21,7 +21,8 @@ from .model_code import PLAIN_VALUES, package_of, reached_by
 
 Hook = Callable[..., Any]
 _HARMLESS = (abs, float, int, len, list, max, min, next, print, sum, tuple, time, time.perf_counter, time.time)
-# In the instructions of a hook, an argument that is only asked for its size, as in `output.logits.shape`.
+# In the instructions of a hook, an argument that is only asked for its size, such as `output.logits.shape`,
+# for which `_reads_only_sizes` writes "ARGUMENT LOAD_ATTR SIZE".
 _SIZE_ONLY = re.compile(r"ARGUMENT( LOAD_ATTR| LOAD_CONST BINARY_SUBSCR)* SIZE")
 
 

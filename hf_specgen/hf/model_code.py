@@ -13,7 +13,10 @@ from functools import cache
 from types import CodeType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -27,6 +30,7 @@ QUANTISERS = frozenset(
 _KERNELS = "causal_conv1d einops fla flash_attn flash_attn_interface kernels liger_kernel mamba_ssm triton".split()
 LIBRARIES = CORE | QUANTISERS | {"accelerate", "peft", *_KERNELS}
 _MODULE_METHODS = ("__call__", "forward", "prepare_inputs_for_generation", "_prefill", "_sample")
+_OPERATORS = frozenset(dir(torch._C._VariableFunctions))
 _UNUSED = frozenset({"loss_function", "generate", "__init__"})  # named by code that runs, but no part of our passes
 
 
@@ -127,8 +131,14 @@ class _Reader:
             self.read(table.get(name), f"{name} attention", judged=judged)
 
     def functional(self) -> None:
-        for name in vars(nn.functional).keys() & frozenset().union(*self._names.values()):
+        used = frozenset().union(*self._names.values())
+        for name in vars(nn.functional).keys() & used:
             self.read(vars(nn.functional)[name], f"torch.nn.functional.{name}")
+        for name in used.intersection(_OPERATORS):
+            self.read(vars(torch).get(name), f"torch.{name}")
+            self.read(vars(torch.Tensor).get(name), f"Tensor.{name}")
+        for mode in [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]:
+            self.methods(type(mode), ("__torch_function__", "__torch_dispatch__"))
 
 
 def package_of(function: Any) -> str:

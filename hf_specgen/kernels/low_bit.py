@@ -33,7 +33,7 @@ class LowBitLinear(ABC):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, channels: Channels, bits: int) -> None:
         self.bits, (self.outputs, self.features), self.dtype = bits, weight.shape, weight.dtype
-        channels = Channels(channels.means.to(weight).float(), channels.deviations.to(weight.device))
+        channels = Channels(channels.means.to(weight).float(), channels.deviations.to(weight.device).float())
         self._channels = torch.stack([channels.means, 1 / channels.scales])
         self._bias = functional.linear(channels.means.to(weight), weight, bias).float()
         self._quantise(weight, channels)

@@ -82,7 +82,7 @@ class ModelRunner:
 
     def __init__(self, model: Any, setup: Setup, kept: KeptPools) -> None:
         """Private: use `of`."""
-        self._model, self._setup, self._kept = weakref.ref(model), setup, kept
+        self._model, self.setup, self._kept = weakref.ref(model), setup, kept
         self._known: dict[Any, Any] = {}
 
     @classmethod
@@ -119,7 +119,7 @@ class ModelRunner:
         kind = self._kind_for(call, allow_flat=flat is not None)
         if kind is FlatBatch and flat is not None and self._passes_probe(flat, call, **options):
             return self._batch(flat, call, RealPasses(), **options)
-        if kind is StaticBatch and not self._setup.compiled:
+        if kind is StaticBatch and not self.setup.compiled:
             return self._batch(kind, call, RealPasses(), compile_options=generate_call.compile_options(call))
         return self._batch(kind, call, RealPasses())
 
@@ -206,7 +206,7 @@ class ModelRunner:
             return asdict(cost.padded_to(WIDTHS) if kind is StaticBatch else cost)
 
         def recall() -> PassCost:
-            key = [kind.__name__, self._setup, self.model.config.to_json_string()]
+            key = [kind.__name__, self.setup, self.model.config.to_json_string()]
             return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
 
         return self._once(("cost", kind), recall)
@@ -231,14 +231,14 @@ class ModelRunner:
         )
 
     def _wants_static_shapes(self, call: Call) -> bool:
-        compiles = self._setup.compiled or (self._setup.viewable and generate_call.compile_options(call) is not None)
+        compiles = self.setup.compiled or (self.setup.viewable and generate_call.compile_options(call) is not None)
         return compiles and not call.returns("hidden_states")
 
     def _allows_flat(self, call: Call) -> bool:
         """The hidden states that a call returns have one row for each sequence."""
         return (
-            self._setup.viewable
-            and not self._setup.compiled
+            self.setup.viewable
+            and not self.setup.compiled
             and not call.returns("hidden_states")
             and capabilities.left_padding(call) is not None
         )
@@ -253,7 +253,7 @@ class ModelRunner:
         def recall() -> bool:
             if not (code.is_stock and model.name_or_path):  # only then does the key say all about how it behaves
                 return run()
-            key = [kind.__name__, options, self._setup, code.digest, model.name_or_path, model.config.to_json_string()]
+            key = [kind.__name__, options, self.setup, code.digest, model.name_or_path, model.config.to_json_string()]
             return disk_cache.remembered("probe", key, run, valid=lambda passed: passed is True)
 
         return self._once(("probe", kind, *options.values(), code.digest), recall)
@@ -263,14 +263,14 @@ class ModelRunner:
         operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
         if issubclass(kind, FlatBatch):
             return kind(call, operators, real, self._layer_shapes(), self._kept, **options)
-        model = make_view(self.model, operators, real) if self._setup.viewable else self.model
+        model = make_view(self.model, operators, real) if self.setup.viewable else self.model
         return kind(call.on(model), operators, real, **options)
 
     def _operators(self) -> Operators | None:
-        if not self._setup.kernels:
+        if not self.setup.kernels:
             return None
         model = self.model
-        operators = self._once("operators", lambda: operators_for(model, input_device(model), self._setup.prepack))
+        operators = self._once("operators", lambda: operators_for(model, input_device(model), self.setup.prepack))
         return operators if operators is not None and operators.usable() else None
 
     def _layer_shapes(self) -> tuple[LayerShape | None, ...]:
@@ -285,7 +285,7 @@ class ModelRunner:
         return self._once(("layer shapes", self.code.digest), find)
 
     def _plain_view(self) -> Any:
-        return make_view(self.model) if self._setup.viewable else self.model
+        return make_view(self.model) if self.setup.viewable else self.model
 
     def _own_call(self, like: Call | None = None) -> Call:
         encoded = _first_encoded_row(like) if like else None
@@ -304,8 +304,8 @@ class ModelRunner:
         with (
             _one_at_a_time,
             torch.no_grad(),
-            restored(() if self._setup.viewable else self.model.modules()),  # without a view they run on the model
-            torch.compiler.set_stance("force_eager") if self._setup.compiled else nullcontext(),
+            restored(() if self.setup.viewable else self.model.modules()),  # without a view they run on the model
+            torch.compiler.set_stance("force_eager") if self.setup.compiled else nullcontext(),
         ):
             yield
 

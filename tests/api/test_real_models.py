@@ -93,3 +93,14 @@ def test_whisper(source, loudness):
     drafter = load_drafter(model, source, budget=6)
     assert_same_and_accepted(model, drafter, 0, **arguments)
     assert_same_and_accepted(model, drafter, 5, **arguments)
+
+
+@pytest.mark.slow
+def test_a_model_in_eight_bits_and_float32_speculates():
+    eight_bits = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", quantization_config=eight_bits, device_map="cpu"
+    )
+    drafter = load_drafter(model, budget=4)
+    model.generate(torch.tensor([[100, 200, 300] * 4]), max_new_tokens=8, assistant_model=drafter)
+    assert drafter.stats.accepted > 0

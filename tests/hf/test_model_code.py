@@ -46,6 +46,7 @@ PLACES = {
     "rotate_half": lambda model: (llama, "rotate_half"),
     "torch.nn.functional.linear": lambda model: (torch.nn.functional, "linear"),
     "scaled_dot_product_attention": lambda model: (torch.nn.functional, "scaled_dot_product_attention"),
+    "torch.rsqrt": lambda model: (torch, "rsqrt"),
     "sdpa attention": lambda model: (ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa"),
     "DynamicLayer.update": lambda model: (cache_utils.DynamicLayer, "update"),
     "model.layers.1.mlp.forward": lambda model: (model.model.layers[1].mlp, "forward"),
@@ -116,6 +117,18 @@ def test_a_users_hook_for_accelerate_runs_plain():
     model = tiny_model()
     accelerate.hooks.add_hook_to_module(model.model.layers[1], Steering())
     Oracle("scripted").check(model, PROMPT, fallback="Steering.post_forward")
+
+
+def test_a_mode_that_intercepts_operators_runs_plain():
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    model = tiny_model()
+    with Mode():
+        Oracle("scripted").check(model, PROMPT, max_new_tokens=3, fallback="Mode.__torch_function__")
+    with torch.device("cpu"):
+        Oracle("scripted").check(model, PROMPT)
 
 
 def test_changes_to_code_that_no_pass_runs_do_not_matter(monkeypatch):

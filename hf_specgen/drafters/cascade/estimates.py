@@ -81,8 +81,10 @@ class StepCost:
 
     def record(self, tokens: int, seconds: float) -> None:
         (other, before), self.last = self.last, (tokens, seconds)
-        if other and other != tokens and (base := (before * (tokens - 1) - seconds * (other - 1)) / (tokens - other)):
-            slope = (seconds - before) / (tokens - other) / base if base > 0 else 1.0
+        if other and other != tokens:  # the line through the last two timings
+            per_token = (seconds - before) / (tokens - other)
+            first = seconds - per_token * (tokens - 1)
+            slope = per_token / first if first > 0 else 1.0
             self.slopes = (*self.slopes, slope)[-31:]
         own = seconds / (1 + self.slope * (tokens - 1))
         # It falls at once but rises slowly, since one step may have loaded a kernel or met a pause.

@@ -60,35 +60,35 @@ class Cascade:
 
     def next_step(self, tree: Tree, budget: DraftBudget, slope: float, cost: float) -> Step:
         """`cost` is that of a step of one token, counted in tokens, and `slope` what each further one adds to it."""
-        state, paths, chances = self.state, tree.texts_after(()), tree.chances
-        depth = min(budget.depth, state.max_depth)
-        new = [
-            node
-            for node, path in enumerate(paths)
-            if path not in state.predicted and len(path) < depth and not (node and path[-1] in budget.end_tokens)
-        ]
-        if not state.branches:  # its cache holds one chain
-            new = [node for node in new if tree.depths[node] == len(state.predicted)][:1]
-            new = [node for node in new if not node or paths[node][:-1] in state.predicted]
-        if not new or not budget.min_probs:
+        paths, chances = tree.texts_after(()), tree.chances
+        if not (new := self._open_nodes(tree, paths, budget)):
             return Step([], 0.0)
         # Retrieval goes on after each new draft, so a draft is worth as many tokens as it has been adding here.
-        worth = sum(chances[node] for node in new) / sum(chances[node] for node in new if tree.parents[node] not in new)
-        right = self.reliability.first_choice
-        # A further node saves a later step if the draft model agrees with it.
-        least = slope * max(chances[new[0]], cost / max(right * worth, 1e-3))
-        chosen = [node for node in new if node == new[0] or chances[node] > least][:MOST_PATHS]
+        tops = [node for node in new if tree.parents[node] not in new]
+        tokens_per_draft = sum(chances[node] for node in new) / sum(chances[node] for node in tops)
+        acceptance = self.reliability.first_choice
+        # A further node must be likely enough to save a later step, and to gain more than it costs.
+        least_chance = slope * max(chances[new[0]], cost / max(acceptance * tokens_per_draft, 1e-3))
+        chosen = [node for node in new if node == new[0] or chances[node] > least_chance][:MOST_PATHS]
+        gains = (acceptance * chances[node] - _chance_to_beat(tree, node, budget) for node in chosen)
+        return Step([paths[node] for node in chosen], tokens_per_draft * sum(max(gain, 0.0) for gain in gains))
 
-        # A node's new child replaces those that it has, or else the last node of a full tree, or lengthens the pass.
-        displaced = (
-            max(chances[-1], budget.min_probs[-1]) if len(tree) == budget.max_nodes else budget.min_probs[len(tree) - 1]
-        )
-        has = dict.fromkeys(chosen, 0.0)
-        for parent, chance in zip(tree.parents, chances, strict=True):
-            if parent in has:
-                has[parent] = max(has[parent], chance)
-        gain = worth * sum(max(right * chances[node] - max(has[node], displaced), 0.0) for node in chosen)
-        return Step([paths[node] for node in chosen], gain)
+    def _open_nodes(self, tree: Tree, paths: list[TokenPath], budget: DraftBudget) -> list[int]:
+        """Those that the draft model could run now or after their parents, likeliest first."""
+        predicted, depth = self.state.predicted, min(budget.depth, self.state.max_depth) if budget.min_probs else 0
+        nodes = [
+            node
+            for node, path in enumerate(paths)
+            if path not in predicted and len(path) < depth and not (node and path[-1] in budget.end_tokens)
+        ]
+        if self.state.branches:
+            return nodes
+        # Its cache holds one chain, so only a child of the last node that has run can follow.
+        return [
+            node
+            for node in nodes
+            if paths[node][:-1] == next(reversed(predicted), ()) and bool(node) == bool(predicted)
+        ][:1]
 
     def take(self, paths: list[TokenPath], output: DraftOutput, vocabulary_size: int | None) -> None:
         if (preview := self.state.request.preview) is None or vocabulary_size is None:
@@ -104,6 +104,13 @@ class Cascade:
         self._retrieved, self._mixed = {}, {}
         if self._retrieval is not None:
             self._retrieval.observe(result)
+
+
+def _chance_to_beat(tree: Tree, node: int, budget: DraftBudget) -> float:
+    """A node's new child replaces its best child so far or the last node of a full tree, or lengthens the pass."""
+    is_full = len(tree) == budget.max_nodes
+    price = max(tree.chances[-1], budget.min_probs[-1]) if is_full else budget.min_probs[len(tree) - 1]
+    return max([price, *(tree.chances[child] for child in tree.children(node))])
 
 
 class CascadeProposer(Proposer):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...hf.config import position_limit, text_config
 from ...hf.placement import input_device
 from ...hf.pretrained import load_tokenizer
+from ...hf.view import make_view
 from ...kernels.low_bit import Channels
 from ...runner import Batch
 from ...runner.probe import sample_tokens
@@ -40,7 +41,7 @@ def measure_channels(model: Any, batch: Batch, paths: Collection[str]) -> dict[s
             # A channel that was quiet in this text may not be in others.
             found[path] = Channels(means.cpu(), (deviations + 0.1 * deviations.mean() + 1e-12).cpu())
 
-    with batch.with_kernels(skeleton(model, {}, {})) as view:
+    with batch.with_kernels(make_view(skeleton(model, {}, {}))) as view:
         for path in paths:
             view.get_submodule(path).register_forward_pre_hook(partial(note, path))
         view(input_ids=torch.tensor([_tokens(model)], device=input_device(model)), use_cache=False)

@@ -75,14 +75,14 @@ class SelfDrafter(CascadeDrafter):
         self.check_room(model)
         super().prepare(model)
         if (runner := self.runner_for(model)).warm_up(timed=False) is None:
-            self._draft_model(runner, fused=True)
+            self._draft_model(runner, fused=runner.supports(FlatBatch))
 
     def open_batch(self, runner: ModelRunner, call: Call | None) -> Batch:
         batch = super().open_batch(runner, call)
         try:
             _draft_models[batch] = self._draft_model(runner, fused=isinstance(batch, FlatBatch))
         except NoRoomError as error:  # after `release`, the memory may have gone to other uses
-            logger.warning("%s Until then, only retrieval drafts.", error)
+            logger.warning("%s Until then, only retrieval drafts.", str(error))
         return batch
 
     def _draft_model(self, runner: ModelRunner, fused: bool) -> Any:
@@ -94,7 +94,7 @@ class SelfDrafter(CascadeDrafter):
                 copy.channels = self._channels or _calibrated(runner)
             self._channels, layers = copy.channels, copy.follow(model)
             draft_model = copy.model_for_drafts(model, layers)
-            if not (fused and self.settings.kernels and runner.has_cpu_kernels):
+            if not (fused and runner.has_cpu_kernels):
                 return draft_model
             from .fused_layer import fuse_layers  # it imports Numba
 
@@ -192,7 +192,7 @@ def _agree(runner: ModelRunner, fused_model: Any, draft_model: Any) -> bool:
             found, expected = (
                 batch.run_drafts(batch.view_of(one), work).logits.float() for one in (fused_model, draft_model)
             )
-        except (RuntimeError, TypeError, KeyError, ValueError):  # its layers take or return other things
+        except (RuntimeError, TypeError, LookupError, ValueError):  # its layers take or return other things
             return False
     errors = (found - expected).norm(dim=1) / (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)
     return bool(errors.median() < FUSED_ERROR)

@@ -32,9 +32,9 @@ class LowBitCopy:
         """Private: use `of`."""
         self._bits, self._kernels = bits, kernels
         self.lock = threading.RLock()
-        self.channels: dict[str, Channels] | None = None  # by `_name`, once they have been measured
+        self.channels: dict[str, Channels] | None = None  # by `name_of`, once they have been measured
         self.fuses: dict[str, bool] = {}  # whether the fused layers are right, by the digest of the model's code
-        self._layers: dict[str, tuple[Any, LowBitLinear]] = {}  # by `_name`, each with its weight's stamp
+        self._layers: dict[str, tuple[Any, LowBitLinear]] = {}  # by `name_of`, each with its weight's stamp
         self._resident: dict[str, dict[str, Tensor]] = {}  # the other tensors of an offloaded model
 
     @classmethod

@@ -23,14 +23,20 @@ class SharedCacheRunner:
         """For each key, from its root and its paths, the logits after those paths."""
         starts = {key: len(tree) for key, tree in self._trees.items()}
         for key, (root, own) in paths.items():
-            tree = self._trees.setdefault(key, Tree.root(root))
+            tree = self._trees.setdefault(key, Tree.root(self._embeddable(root)))
             for path in own:
-                self._nodes[key, path] = tree.add(self._nodes[key, path[:-1]], path[-1]) if path else 0
+                self._nodes[key, path] = (
+                    tree.add(self._nodes[key, path[:-1]], self._embeddable(path[-1])) if path else 0
+                )
         keys = self._padded() if isinstance(self._batch, RectangularBatch) else paths
         new = {key: range(starts.get(key, 0), len(self._trees[key])) for key in keys}
         work = {key: Nodes(self._trees[key], nodes, len(nodes)) for key, nodes in new.items()}
         output = self._batch.run_drafts(self._view, work)
         return {key: output.logits[output.rows[key]][: len(own)] for key, (_, own) in paths.items()}
+
+    def _embeddable(self, token: int) -> int:
+        """Retrieval may offer a prompt's placeholders, or tokens from before the vocabulary was cut."""
+        return token if 0 <= token < self._batch.vocabulary_size else 0
 
     def _padded(self) -> list[int]:
         """Such a batch takes as many nodes for every sequence, even for those that need none."""

@@ -41,7 +41,7 @@ def skeleton(
     resident: Mapping[str, Mapping[str, Tensor]],
     path: str = "",
 ) -> Any:
-    """A copy of the module tree that shares the weights.
+    """A copy of the module tree that shares the weights, buffers and hooks, so only a view of it may run.
 
     The modules at some paths get `forwards`. Offloaded ones that are in `resident` get those tensors, and fetch none.
     """

@@ -7,6 +7,8 @@ import transformers
 
 from hf_specgen import load_drafter
 from hf_specgen.cli import main
+from hf_specgen.hf.int8 import tokens_apart
+from hf_specgen.hf.view import make_view
 
 from ...support import oracle as oracles
 from ...support.scripted import ScriptedDrafter
@@ -96,19 +98,15 @@ def test_quantised_models_take_trees(quantised):
     assert has_branches(output)
 
 
-def test_eight_bit_outliers_of_a_draft_do_not_reach_the_text(tmp_path):
-    model = tiny_model()
-    for layer in model.model.layers:  # most tokens get outliers, each in other columns
-        layer.input_layernorm.weight.data *= 3
-        layer.self_attn.q_proj.weight.data /= 9
-    model.save_pretrained(tmp_path)
-    model, prompt = load(tmp_path, quantization_config=QUANTIZATIONS["8bit"], device_map="cpu"), random_prompts()
-    options = {**prompt, "max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
-    plain = model.generate(**options)
-    output = model.generate(**options, assistant_model=ScriptedDrafter(model, plain.sequences[:, 12:].tolist()))
-    assert output.speculation.accepted > 4
-    errors = (torch.cat(output.logits) - torch.cat(plain.logits)).norm(dim=1) / torch.cat(plain.logits).norm(dim=1)
-    assert errors.median() < 1e-3
+@torch.no_grad()
+def test_in_eight_bits_a_drafts_outliers_do_not_reach_other_tokens(folder):
+    model = load(folder, quantization_config=QUANTIZATIONS["8bit"], device_map="cpu")
+    layer, inputs = model.model.layers[0].mlp.up_proj, torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0))
+    inputs[0, range(4), range(4)] = 20
+    alone = torch.cat([layer(token) for token in inputs.split(1, dim=1)], dim=1)
+    assert not torch.allclose(layer(inputs), alone, atol=1e-4)
+    with tokens_apart(True):
+        torch.testing.assert_close(make_view(layer)(inputs), alone, atol=1e-4, rtol=0)
 
 
 def test_four_bit_layers_run_on_our_kernel(folder, monkeypatch):

@@ -21,7 +21,8 @@ def quantise(weight: Tensor, scales: Tensor, importance: Tensor, bits: int) -> t
     """The panels and the row scales of `weight * scales`. Errors count by the `importance` of their input."""
     (outputs, features), weight = weight.shape, weight.detach().contiguous()
     panels = -(-outputs // PANEL)
-    packed, row_scales = _aligned(panels * panel_bytes(features, bits)), torch.empty(panels * PANEL, device="cpu")
+    packed = _aligned(panels * panel_bytes(features, bits))
+    row_scales = weight.new_empty(panels * PANEL, dtype=torch.float32)
     scales, importance = scales.float().contiguous(), importance.float().contiguous()
     addresses = [one.data_ptr() for one in (weight, scales, importance, packed, row_scales)]
     build_quantise(weight.dtype, bits)(*addresses, outputs, features, torch.get_num_threads())
