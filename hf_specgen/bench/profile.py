@@ -52,7 +52,7 @@ def profile_passes(model: Any, context: int, prepack: bool) -> Profile:
     from ..kernels.cpu import host, limits  # Numba is slow to import
 
     if (lanes := host.vector_lanes()) is None:
-        raise ValueError("Profiling needs an x86 processor with AVX2, as the kernels do: use `hf-specgen bench`.")
+        raise ValueError("Profiling needs a processor with AVX2 or NEON, as the kernels do: use `hf-specgen bench`.")
     if context + max(SIZES) > position_limit(model):
         raise ValueError(f"`--context` must be at most {position_limit(model) - max(SIZES)} for this model.")
     runner, tokens = ModelRunner.of(model, prepack=prepack), sample_tokens(model, context + max(SIZES))

@@ -66,7 +66,7 @@ def test_llama_cpp_is_refused_early(bench, folder, monkeypatch, capsys, file, mo
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.skipif(host.vector_lanes() is None, reason="the CPU kernels need AVX2")
+@pytest.mark.skipif(host.vector_lanes() is None, reason="the CPU kernels need AVX2 or NEON")
 def test_the_profile_accounts_for_every_part(folder, monkeypatch, capsys):
     monkeypatch.setattr(limits, "STEPS", 10_000)
     profiles, measure = [], profile.profile_passes

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,7 +12,9 @@ from typing import Any
 
 import numba
 import torch
+from llvmlite import binding
 from numba.core import codegen
+from numba.core.registry import cpu_target
 
 from .vectors import Storage
 
@@ -29,9 +32,9 @@ def vector_lanes() -> int | None:
     """Float32 numbers per register, or None where the kernels cannot run."""
     if numba.config.DISABLE_JIT or _pool_owner() != os.getpid():  # OpenMP does not survive a fork
         return None
-    features = _features()
-    if "+neon" in features:
+    if _is_arm():  # NEON is always there, even where LLVM lists no features
         return 4
+    features = _features()
     if not {"+avx2", "+fma", "+f16c"} <= features:
         return None
     return 16 if {"+avx512f", "+avx512bw"} <= features else 8
@@ -43,8 +46,33 @@ def has_bfloat16_dot() -> bool:
 
 def has_byte_dot(lanes: int) -> bool:
     """Whether one instruction adds four products of bytes to each sum: VNNI on x86, and `sdot` on ARM."""
-    names = {16: {"+avx512vnni"}, 8: {"+avxvnni"}, 4: {"+dotprod"}}
-    return bool(names[lanes] & _features())
+    if lanes == 4:
+        return _is_arm() and _compiles_to_sdot()
+    return {16: "+avx512vnni", 8: "+avxvnni"}[lanes] in _features()
+
+
+@cache
+def _is_arm() -> bool:
+    # On Windows, an emulated x86 Python also reports the real machine.
+    return platform.machine().lower() in ("aarch64", "arm64") and not binding.get_process_triple().startswith("x86")
+
+
+@cache
+def _compiles_to_sdot() -> bool:
+    """LLVM knows of `sdot` from the processor's name, not its listed features, and aborts if asked for it in vain."""
+    code = """
+        declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+        define i32 @dot(<16 x i8> %a, <16 x i8> %b) {
+            %left = sext <16 x i8> %a to <16 x i32>
+            %right = sext <16 x i8> %b to <16 x i32>
+            %products = mul <16 x i32> %left, %right
+            %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+            ret i32 %sum
+        }
+    """
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    machine = binding.Target.from_triple(triple).create_target_machine(name, features)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(code))
 
 
 @cache

@@ -8,11 +8,12 @@ import torch
 
 from hf_specgen import load_drafter
 from hf_specgen.core.layout import Layout
-from hf_specgen.kernels.cpu import attention, autotune, linear, norm
+from hf_specgen.kernels.cpu import attention, autotune, host, linear, norm
 
 from ...support.tiny import random_prompts, tiny_model
 
 OPTIONS = {**random_prompts([20]), "max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+only_x86 = pytest.mark.skipif(host.vector_lanes() == 4, reason="asks LLVM for an x86 processor")
 
 
 @pytest.fixture
@@ -74,6 +75,7 @@ def run_fresh(code, **environment):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
+@only_x86
 def test_a_processor_without_avx2_keeps_the_models_operators():
     code = """
         import hf_specgen
@@ -116,6 +118,7 @@ def test_starting_the_kernels_leaves_pytorchs_thread_count():
     run_fresh(code)
 
 
+@only_x86
 def test_the_avx512_tiles_compile_to_wide_registers(tmp_path):
     """Compiled only: the machine that runs this test may not have AVX-512."""
     code = """

@@ -13,10 +13,9 @@ from ...support.tiny import tiny_model
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Each variant takes seconds to compile. The quick ones cover every type and both register widths.
-QUICK = {(torch.float32, 8), (torch.bfloat16, 8), (torch.float16, 16)}
-VARIANTS = {
-    (dtype, lanes): [] if (dtype, lanes) in QUICK else pytest.mark.slow for dtype in DTYPES for lanes in (8, 16)
-}
+LANES = (4,) if host.vector_lanes() == 4 else (8, 16)
+QUICK = {(torch.float32, LANES[0]), (torch.bfloat16, LANES[0]), (torch.float16, LANES[-1])}
+VARIANTS = {(dtype, lanes): [] if (dtype, lanes) in QUICK else pytest.mark.slow for dtype in DTYPES for lanes in LANES}
 every_variant = pytest.mark.parametrize(
     ("dtype", "lanes"), [pytest.param(*key, marks=own) for key, own in VARIANTS.items()]
 )
