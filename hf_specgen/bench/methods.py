@@ -9,6 +9,7 @@ import torch
 
 from ..api.loading import load_drafter
 from ..drafters.base import Drafter
+from ..drafters.self_draft import SelfDrafter
 from ..hf.placement import input_device
 from ..runner.probe import sample_tokens
 from ..verifiers.match import MatchVerifier
@@ -73,7 +74,7 @@ def prepare_methods(
             warm_up(arguments["assistant"])
     draft_bytes = memory_in_use(input_device(model)) - bare
 
-    recorders = {}
+    recorders, copies = {}, {}
     for name in [name for name in sources if name in names]:
         options = {**drafter_options, **sources[name]}
         verifier = options.pop("verifier", None)
@@ -85,14 +86,22 @@ def prepare_methods(
             codes[name] = {"assistant_model": drafter_code(options), "verifier": repr(verifier.name)}
         elif verifier is None or isinstance(verifier, MatchVerifier):
             codes[name] = {"assistant_model": drafter_code(options)}
+        if isinstance(drafter, SelfDrafter):
+            copies[name] = drafter
         drafter.reset()  # drop what the warm-up added to the tables
     library_bytes = memory_in_use(input_device(model)) - bare - draft_bytes
+
+    copy_bytes = sum({one.bits: one.nbytes for one in copies.values()}.values())  # drafters of equal bits share one
+
+    def foreign_bytes(name: str) -> int:
+        other_copies = copy_bytes - (copies[name].nbytes if name in copies else 0)
+        return draft_bytes * (name not in NEED_DRAFT_MODEL) + (other_copies if name in sources else library_bytes)
 
     return [
         Method(
             name,
             arguments[name],
-            draft_bytes * (name not in NEED_DRAFT_MODEL) + library_bytes * (name not in sources),
+            foreign_bytes(name),
             recorders.get(name),
             code=codes.get(name),
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 GROUP = 32  # inputs that share a scale
-SMOOTHING = 0.4
+SMOOTHING = 0.4  # the power of a channel's spread by which its weights are scaled
 
 
 class Channels(NamedTuple):
@@ -42,22 +42,29 @@ class LowBitLinear(ABC):
     def nbytes(self) -> int:
         return sum(one.nbytes for one in vars(self).values() if isinstance(one, Tensor))
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        centred = ((inputs - self._channels[0]) * self._channels[1]).reshape(-1, self.features)
-        return (self._multiply(centred) + self._bias).to(inputs.dtype).reshape(*inputs.shape[:-1], self.outputs)
+    @abstractmethod
+    def __call__(self, inputs: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _quantise(self, weight: Tensor, channels: Channels) -> None: ...
-
-    @abstractmethod
-    def _multiply(self, inputs: Tensor) -> Tensor:
-        """Of float32 [rows, features]."""
 
 
 Backend = Callable[[Tensor, Tensor | None, Channels, int], LowBitLinear]
 
 
-class PackedLinear(LowBitLinear):
+class LibraryLinear(LowBitLinear):
+    """Another library multiplies, so the inputs are centred and the bias is added here."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        centred = ((inputs - self._channels[0]) * self._channels[1]).reshape(-1, self.features)
+        return (self._multiply(centred) + self._bias).to(inputs.dtype).reshape(*inputs.shape[:-1], self.outputs)
+
+    @abstractmethod
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        """Of [rows, features]."""
+
+
+class PackedLinear(LibraryLinear):
     """On PyTorch's packed CPU operators, which are also the ones that torchao calls."""
 
     def _quantise(self, weight: Tensor, channels: Channels) -> None:
@@ -81,7 +88,7 @@ class PackedLinear(LowBitLinear):
         return found[:, : self.outputs]
 
 
-class BitsAndBytesLinear(LowBitLinear):
+class BitsAndBytesLinear(LibraryLinear):
     """For GPUs: NF4, or 8-bit rows."""
 
     def _quantise(self, weight: Tensor, channels: Channels) -> None:

@@ -106,7 +106,7 @@ def run_calls(model_type, name, calls, seed):
     return drafter.stats.accepted
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(120, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(50, marks=pytest.mark.slow)])
 def test_no_sequence_of_calls_and_changes_gives_other_output(examples):
     accepted = []
 

@@ -58,6 +58,16 @@ def test_format_version_1_still_loads_whole(method):
     assert offered(model, drafter).tokens_per_pass > offered(model, load_drafter(model, budget=8)).tokens_per_pass
 
 
+def test_a_low_bit_drafter_of_format_version_1_still_loads_whole():
+    model = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "wide_model")  # a group has 32 inputs
+    drafter = load_drafter(model, VERSION_1 / "self", budget=8)
+    stored = safetensors.torch.load_file(VERSION_1 / "self" / "drafter.safetensors")
+    del stored["target.fingerprint"]
+    torch.testing.assert_close(drafter.contents().tensors, stored, atol=0, rtol=0)
+    assert drafter.bits == 8
+    assert offered(model, drafter).tokens_per_pass > 3
+
+
 @pytest.mark.parametrize("name", ["dflash", "dflash with dels", "eagle3"])
 def test_networks_of_format_version_1_still_draft_the_same(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "model")

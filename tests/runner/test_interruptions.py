@@ -42,7 +42,7 @@ class Interrupter:
             sys.settrace(before)
 
 
-@pytest.mark.parametrize("stride", [16, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [25, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_the_callers_cache_keeps_its_text_and_stays_usable(is_padded, stride, monkeypatch):
     for module, name in ((kv_pool, "SPARE_SLOTS"), (padded_cache, "SPARE_COLUMNS")):

@@ -1,6 +1,6 @@
 """A Llama-style decoder layer as a dozen kernel calls, with no modules or tensors between them.
 
-In a low-bit step the weights are read so quickly that Python's share would otherwise be a third or more. A layer
+In a low-bit step the weights are read so quickly that Python's share would otherwise be about a third. A layer
 is recognised by the names of its parts, and the result is then checked against the model's own layers.
 """
 

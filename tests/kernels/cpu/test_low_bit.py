@@ -40,7 +40,9 @@ def dequantised(low_bit):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("lanes", "has_dot"), OURS)
+@pytest.mark.parametrize(
+    ("lanes", "has_dot"), [pytest.param(*one, marks=[] if one[0] == WIDEST else pytest.mark.slow) for one in OURS]
+)
 def test_our_kernel_is_the_product_of_the_rounded_weights_and_inputs(bits, lanes, has_dot):
     weight, bias, channels, inputs = example()
     low_bit = layer.KernelLinear(weight, bias, channels, bits, lanes=lanes, has_dot=has_dot)
@@ -52,6 +54,7 @@ def test_our_kernel_is_the_product_of_the_rounded_weights_and_inputs(bits, lanes
         assert torch.equal(low_bit(inputs[:rows]), found[:rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_products_do_not_overflow(bits):
     weight, inputs = torch.ones(16, 64), torch.tensor([[1.0] * 64, [-1.0] * 64])
@@ -71,6 +74,7 @@ def test_our_rounding_beats_the_nearest_of_evenly_spread_levels():
     assert low_bit._levels.nbytes == 80 * 160 * 4.5 / 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "error"), [(4, 0.11), (8, 0.02)])
 @pytest.mark.parametrize("backend", [PackedLinear, BitsAndBytesLinear, None])
 def test_every_backend_is_close_to_the_exact_layer(backend, bits, error):
@@ -119,6 +123,7 @@ def four_bit_layer(kind, nested):
     return module.to("cpu"), inputs
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(WIDEST == 4, reason="bitsandbytes' layers keep their own operators on ARM")
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])

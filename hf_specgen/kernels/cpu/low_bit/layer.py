@@ -48,9 +48,6 @@ class KernelLinear(LowBitLinear):
         self.on_addresses()(own.data_ptr(), result.data_ptr(), rows, 0, torch.get_num_threads())
         return result[..., : self.outputs].to(inputs.dtype)
 
-    def _multiply(self, inputs: Tensor) -> Tensor:
-        raise NotImplementedError  # the kernel also centres the inputs and adds the bias
-
 
 def backends(lanes: int) -> dict[str, Backend]:
     found: dict[str, Backend] = {"kernel": partial(KernelLinear, lanes=lanes, has_dot=False), "pytorch": PackedLinear}

@@ -30,7 +30,7 @@ def quantise(weight: Tensor, scales: Tensor, importance: Tensor, bits: int) -> t
 
 
 def _aligned(size: int) -> Tensor:
-    """From NumPy, which asks for huge pages. Reading a large copy through small ones is measurably slower."""
+    """Bytes that start on a cache line. They come from NumPy, which asks for huge pages."""
     memory = np.empty(size + LINE, np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % LINE :][:size])
 
