@@ -55,7 +55,8 @@ exactly when decoding is greedy and `--budget` is fixed.
 
 **Prompts.** `spec_bench.jsonl` holds every second question of [Spec-Bench](https://github.com/hemingkx/Spec-Bench), in
 all six categories: conversation, translation, summarization, qa, math_reasoning and rag. `spec_bench_short.jsonl` holds
-only its qa and math_reasoning questions. Neither file is in this repository, and nothing was trained or tuned on them.
+only its qa and math_reasoning questions, and `spec_bench_brief.jsonl` only those whose first turn has fewer than 1,200
+characters, which leaves out rag. No such file is in this repository, and nothing was trained or tuned on them.
 A run draws one question from each category unless it sets `--per-category`, so the samples are small.
 
 **Settings.** Unless a command says otherwise, the weights are bfloat16, decoding is greedy, and the drafter chooses how
