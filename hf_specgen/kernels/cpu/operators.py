@@ -43,8 +43,9 @@ class CpuOperators(Operators):
         if lanes is None or dtype not in host.STORAGE:
             return None
         operators = cls._for_linear_layers(model, dtype, lanes, prepack)
-        if quantised := [module for module in model.modules() if codebook.fits(module, lanes)]:
-            layer: Any = max(quantised, key=lambda one: one.weight.nbytes)  # type: ignore[operator]
+        quantised: list[Any] = [module for module in model.modules() if codebook.fits(module, lanes)]
+        if quantised:
+            layer = max(quantised, key=lambda one: one.weight.nbytes)
             with host.kernel_threads():
                 operators._codebook_wins = disk_cache.remembered(
                     "codebook",
