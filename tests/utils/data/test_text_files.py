@@ -48,8 +48,8 @@ def test_markdown_fences_are_not_examples(read, caplog):
     ("name", "content", "words"),
     [
         ("a.xlsx", b"PK\x03\x04", "save the sheet as 'CSV UTF-8'"),
-        ("a.jsonl.gz", gzip.compress(b"{}"), "unpack it"),
-        ("a.jsonl", gzip.compress(b"{}"), "binary files"),
+        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "unpack it"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "binary files"),
         ("a.csv", b"PK\x03\x04\x14\x00\x06\x00", "binary files"),
         ("a.parquet", b"prompt\nWhy?\n", "in the format that their names say"),
         ("a.txt", "なぜ、海は".encode("shift_jis"), "is not UTF-8, UTF-16 or Windows-1252"),
