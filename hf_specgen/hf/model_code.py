@@ -15,8 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -137,8 +135,6 @@ class _Reader:
         for name in used.intersection(_OPERATORS):
             self.read(vars(torch).get(name), f"torch.{name}")
             self.read(vars(torch.Tensor).get(name), f"Tensor.{name}")
-        for mode in [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]:
-            self.methods(type(mode), ("__torch_function__", "__torch_dispatch__"))
 
 
 def package_of(function: Any) -> str:

@@ -119,18 +119,6 @@ def test_a_users_hook_for_accelerate_runs_plain():
     Oracle("scripted").check(model, PROMPT, fallback="Steering.post_forward")
 
 
-def test_a_mode_that_intercepts_operators_runs_plain():
-    class Mode(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            return function(*args, **kwargs or {})
-
-    model = tiny_model()
-    with Mode():
-        Oracle("scripted").check(model, PROMPT, max_new_tokens=3, fallback="Mode.__torch_function__")
-    with torch.device("cpu"):
-        Oracle("scripted").check(model, PROMPT)
-
-
 def test_changes_to_code_that_no_pass_runs_do_not_matter(monkeypatch):
     class Subclass(llama.LlamaForCausalLM):
         def describe(self):
