@@ -118,7 +118,7 @@ def test_bench_in_batches_of_long_prompts(bench, tmp_path):
     assert main([*bench, "--batch-size", "2", "--prompt-tokens", "200"]) == 0
     records = json.loads((tmp_path / "out.json").read_text())["records"]
     assert [(record["method"], record["equal"]) for record in records] == [
-        (name, [True, True]) for name in ("plain", "kernels", "retrieval")
+        (name, [True, True]) for name in ("plain", "kernels", "retrieval", "auto")
     ]
     assert 190 < records[0]["prompt_tokens"] < 210
 

@@ -1,5 +1,4 @@
 import logging
-from collections import Counter
 
 import pytest
 import torch
@@ -65,22 +64,20 @@ def test_early_and_late_logits_equal_those_of_plain_passes(model_type):
 
 
 @pytest.mark.parametrize("rule", ["rerank", "path"])
-def test_no_layer_sees_a_node_twice(rule, monkeypatch):
-    model, rows = with_idle_late_layers(), Counter()
+def test_no_layer_sees_a_node_twice(rule):
+    def noting_sizes_in(own):
+        return lambda _module, _args, states: own.append(states.shape[1])
+
+    model, sizes = with_idle_late_layers(), [[], [], [], []]
     drafter = load_drafter(model, "echo", exit_layer=2, rule=rule, budget=6, width=1, shape="chain")
     speculation(model, drafter)  # from here on every draft is right, so none is dropped
     drafter.stats.layer_passes = 0
-    forward = type(model.model.layers[0]).forward
-
-    def counting(layer, states, *args, **kwargs):
-        rows.update({layer.self_attn.layer_idx: states.shape[1], "calls": 1})
-        return forward(layer, states, *args, **kwargs)
-
-    monkeypatch.setattr(type(model.model.layers[0]), "forward", counting)
+    for layer, own in zip(model.model.layers, sizes, strict=True):
+        layer.mlp.register_forward_hook(noting_sizes_in(own))
     stats = speculation(model, drafter)
-    assert rows.pop("calls") == stats.layer_passes == drafter.stats.layer_passes
+    assert sum(map(len, sizes)) == stats.layer_passes == drafter.stats.layer_passes
     assert stats.accepted == stats.drafted
-    assert rows == dict.fromkeys(range(4), 12 + 40)
+    assert list(map(sum, sizes)) == [12 + 40] * 4
 
 
 def test_the_papers_rule_fills_its_buffer_when_the_early_layers_are_right():
