@@ -102,5 +102,6 @@ def test_a_model_in_eight_bits_and_float32_speculates():
         "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", quantization_config=eight_bits, device_map="cpu"
     )
     drafter = load_drafter(model, budget=4)
-    model.generate(torch.tensor([[100, 200, 300] * 4]), max_new_tokens=8, assistant_model=drafter)
+    inputs = transformers.AutoTokenizer.from_pretrained(model.name_or_path)(" red green blue" * 6, return_tensors="pt")
+    model.generate(**inputs, max_new_tokens=8, assistant_model=drafter)
     assert drafter.stats.accepted > 0
