@@ -37,7 +37,7 @@ class Method:
 
 
 METHODS = {
-    "Automatic": Method(
+    "4-bit copy (auto)": Method(
         "SmolLM2-360M drafts for itself in 4 bits, with retrieval. Where that is no faster, retrieval drafts alone.",
         LARGE,
         "auto",

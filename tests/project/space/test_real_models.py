@@ -51,7 +51,7 @@ def test_a_visit(visit):
 
 
 def every_method_drafts(page):
-    for method in ("Automatic", "DIVERSED", "Draft model", "ECHO", "DFlash", "DeLS-Spec", "Retrieval"):
+    for method in ("4-bit copy", "DIVERSED", "Draft model", "ECHO", "DFlash", "DeLS-Spec", "Retrieval"):
         page.get_by_label(method).check()
         figures, lossy = finish(page, "How can I sleep better?", PATIENCE), method == "DIVERSED"
         assert page.locator("#fast .drafted").count() == int(re.search(r"(\d+) of \d+", figures)[1]) > 0, method
