@@ -139,7 +139,7 @@ class SelfDrafter(CascadeDrafter):
         return {state: _Output(logits[key]) for state, key in keys.items()}
 
     def contents(self) -> Contents:
-        """The copy itself is not saved: quantising again is about as quick as reading and checking it would be."""
+        """The copy itself is not saved, since it can be made again from the model and these statistics."""
         tensors = {f"{CHANNELS}.{name}": torch.stack(one) for name, one in self._channels.items()}
         options = {"bits": self.bits, "retrieval": self._loaded_tables is not None}
         return Contents("self", tensors | self.saved_tables(), options)
