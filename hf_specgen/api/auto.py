@@ -31,6 +31,8 @@ def _obstacle(model: Any, drafter: SelfDrafter) -> str | None:
         return "A low-bit copy cannot be timed on an encoder-decoder model, and makes no drafts with `budget=1`."
     if reason := (runner := drafter.runner_for(model)).warm_up(timed=False):
         return f"The model runs plain for now: {reason}."
+    if runner.replays():
+        return "The model's passes replay as CUDA graphs, and the steps of a low-bit copy would not."
     drafter.check_room(model)
     key = [model.config.to_json_string(), runner.setup, drafter.bits]
     cost = disk_cache.remembered("self", key, lambda: drafter.relative_cost(model), valid=lambda stored: stored > 0)

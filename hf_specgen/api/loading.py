@@ -23,7 +23,7 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
             holds one, a drafter trained here, or a published DFlash or EAGLE-3 checkpoint.
         budget: The most tokens of one row in a pass of `model`, from 1 to 256. `None` chooses each round from
             measured cost, and `1` is plain decoding on our kernels.
-        **options: `shape`, `kernels`, `prepack`, `remember` and `retrieval`; `bits` for self and auto;
+        **options: `shape`, `kernels`, `graphs`, `prepack`, `remember` and `retrieval`; `bits` for self and auto;
             `capacity` for retrieval and echo; `exit_layer`, `rule`, `buffer` and `width` for echo;
             `tokenizer` and `assistant_tokenizer` for a draft model; `local_head`, `alpha`, `beta` and
             `prior` for DeLS-Spec on DFlash; and the usual Hub arguments. See docs/api.md.

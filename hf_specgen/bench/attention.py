@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import reference
-from ..kernels.samples import Heads, Sample, time_in_turns
+from ..kernels.samples import Heads, Sample
+from ..kernels.timing import time_in_turns
 
 logger = logging.getLogger(__name__)
 OURS, SDPA, FLEX = KERNELS = ("Triton", "SDPA", "FlexAttention")

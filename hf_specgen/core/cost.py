@@ -28,10 +28,9 @@ class PassCost:
 
     def padded_to(self, widths: Sequence[int]) -> "PassCost":
         """The cost when each pass is padded to the next of these widths."""
-        timed = dict(zip(self.sizes, self.seconds, strict=True))
-        sizes = sorted({*self.sizes, *(width + 1 for width in widths if width < self.sizes[-1])})
+        sizes = sorted({*self.sizes, *(width + more for width in widths if width < self.sizes[-1] for more in (0, 1))})
         padded = [min(min(width for width in widths if width >= size), self.sizes[-1]) for size in sizes]
-        return replace(self, sizes=sizes, seconds=[timed[size] for size in padded])
+        return replace(self, sizes=sizes, seconds=np.interp(padded, self.sizes, self.seconds).tolist())
 
     def by_drafts(self, most: int, rows: int, context: float) -> NDArray[np.float64]:
         """Seconds for a pass of `rows` roots and 0 to `most` drafts in all. `context` is the rows' mean length."""

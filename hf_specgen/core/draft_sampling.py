@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Generator, Tensor
 
+from .device_drafts import DeviceRule
 from .tree import DraftDistribution, Tree
 
 # A node's children are all sampled without replacement; or are the likeliest tokens and one sampled token; or are
@@ -32,6 +33,7 @@ class DraftSampling:
     warp: Callable[[Tensor], Tensor]  # applies the call's temperature, top-k and the like to logits
     branches: bool = True
     needs_hidden_states: bool = False
+    device_rule: DeviceRule | None = None  # the verifier's rule for all nodes at once, if it has such a form
 
     def children(
         self, logits: Tensor, probs: Tensor, count: int, hidden_state: Tensor | None, generator: Generator | None = None

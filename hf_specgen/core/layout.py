@@ -41,6 +41,11 @@ class Layout:
     def most_queries(self) -> int:
         return max(span.queries for span in self.spans)
 
+    @property
+    def launch_sizes(self) -> tuple[int, int]:
+        """The most queries and slots of one sequence that a kernel's launch has to allow for."""
+        return self.most_queries, self.most_slots
+
     @cached_property
     def span_table(self) -> Tensor:
         return send(np.array(self.spans, dtype=np.int32), self.entries.device)

@@ -1,20 +1,45 @@
 """The faster operators that a kind of hardware offers to a view of a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .layout import Layout
 
 
+class Rotation(NamedTuple):
+    """The arguments of a model's `apply_rotary_pos_emb`."""
+
+    query: Tensor
+    key: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
 class Operators:
     """Use them inside `running()`. Wherever a method returns None, the model's own operator runs."""
+
+    fuses_rotation = False  # whether `can_rotate` is worth asking
 
     def forward_for(self, module: Any) -> Callable[..., Any] | None:
         """A faster `forward` for this module."""
         return None
+
+    def forward_over(self, module: Any, children: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """A faster `forward` for this module, which calls these copies of its children."""
+        return None
+
+    def can_rotate(self, stock: Callable[..., Any], rotation: Rotation) -> bool:
+        """Whether `rotate_and_store` computes what this function of the model does."""
+        return False
+
+    def rotate_and_store(
+        self, rotation: Rotation, value: Tensor, query: Tensor, pool: tuple[Tensor, Tensor], slots: Tensor
+    ) -> None:
+        """Writes the rotated queries to `query`, and the rotated keys and `value` to these slots of the pool."""
+        raise NotImplementedError
 
     def attention_name(self, config: Any) -> str | None:
         """Our entry in Transformers' attention interface, for attention with a mask."""

@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Generator, Tensor
 
+from .device_drafts import DeviceDrafts
+from .device_sampling import Warp
 from .draft_budget import DraftBudget
 from .draft_sampling import DraftSampling
 from .top_k import TopK
@@ -22,6 +25,7 @@ class DraftRequest:
     generator: Generator | None = None  # None is PyTorch's global generator
     # What the target would emit after these paths if it had these logits; None if simply their argmax, or unknown.
     preview: Callable[[Tensor, Sequence[TokenPath]], list[TopK]] | None = None
+    warp: Warp | None = None  # its sampling settings, if its tokens are sampled on the device
 
 
 class ScoredTree(NamedTuple):
@@ -31,14 +35,15 @@ class ScoredTree(NamedTuple):
     tree: Tree
     logits: Tensor  # [nodes, vocabulary], before any logits processor
     argmax: list[int]  # -1 where it has to be read from `logits`: many tokens tie, or one is not a number
-    top_k: list[TopK]
+    top_k: Sequence[TopK]
     last_states: Tensor | None = None  # [nodes, hidden size]: the input of the output head, if it was asked for
     aux_states: Tensor | None = None  # of the nodes; in a sequence's first pass, of its whole prompt
+    chosen: list[int] | None = None  # the token to emit after each node, if the device chose it; -1 where it could not
 
     def aux_states_along(self, path: list[int]) -> Tensor | None:
         if self.aux_states is None or len(self.tree) == 1:
             return self.aux_states
-        return self.aux_states[path]
+        return torch.stack([self.aux_states[node] for node in path])  # a list of indices would be uploaded
 
 
 class AcceptedPath(NamedTuple):
@@ -52,7 +57,7 @@ class VerifyResult(NamedTuple):
     tree: Tree  # as it was scored, which may be smaller than it was proposed
     path: list[int]  # the accepted nodes, root first
     tokens: list[int]  # the token that was emitted after each of them
-    top_k: list[TopK]  # the target's likeliest tokens after every node, including the rejected ones
+    top_k: Sequence[TopK]  # the target's likeliest tokens after every node, including the rejected ones
     aux_states: Tensor | None = None  # [tokens, layers × hidden size], of the path or, at first, of the prompt
 
 
@@ -61,6 +66,9 @@ class Sampler(Protocol):
 
     generator: Generator | None
     takes_argmax: bool
+    warp: Warp | None
+
+    def draw_noise(self, rows: Tensor) -> None: ...
 
     @property
     def finished(self) -> bool: ...
@@ -87,6 +95,9 @@ class Sampler(Protocol):
 class Verifier(Protocol):
     draft_sampling: DraftSampling | None
 
+    @property
+    def runs_on_device(self) -> bool: ...
+
     def verify(self, scored: Sequence[ScoredTree], sampler: Sampler) -> list[AcceptedPath]: ...
 
 
@@ -94,6 +105,7 @@ class Proposer(Protocol):
     """A drafter at work for one engine."""
 
     branches: bool
+    device_drafts: DeviceDrafts | None  # what the last `propose` has left to the device
 
     def add(self, key: int, request: DraftRequest) -> None: ...
 
@@ -104,4 +116,14 @@ class Proposer(Protocol):
 
     def observe(self, key: int, result: VerifyResult) -> None: ...
 
+    def learn_deferred(self) -> None: ...
+
     def remove(self, key: int) -> None: ...
+
+
+class RoundWork(NamedTuple):
+    """What a batch that replays CUDA graphs can do besides scoring."""
+
+    samplers: Mapping[int, Sampler]  # of the sequences whose tokens the device may choose
+    drafts: DeviceDrafts | None
+    meanwhile: Callable[[], None]  # for the host, while it would otherwise wait

@@ -1,6 +1,11 @@
 """A model's likeliest next tokens, as plain Python numbers."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 TopK = tuple[tuple[int, ...], tuple[float, ...]]  # tokens, likeliest first, and their probabilities
@@ -25,6 +30,19 @@ def argmax_and_top_k(logits: Tensor) -> tuple[list[int], list[TopK]]:
     packed = torch.cat([best.float(), tokens[:, :top].float(), probs], dim=1).cpu().numpy()
     ids, shares = packed[:, : top + 1].astype(int).tolist(), packed[:, top + 1 :].tolist()
     return [row[0] for row in ids], [(tuple(row[1:]), tuple(own)) for row, own in zip(ids, shares, strict=True)]
+
+
+class LazyTopK(Sequence[TopK]):
+    """Rows of two arrays, which become Python numbers only when they are read."""
+
+    def __init__(self, tokens: NDArray[np.int64], probabilities: NDArray[np.float32]) -> None:
+        self._tokens, self._probabilities = tokens, probabilities
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, row: Any) -> Any:
+        return tuple(self._tokens[row].tolist()), tuple(self._probabilities[row].tolist())
 
 
 def top_k_of(logits: Tensor, count: int) -> list[TopK]:

@@ -109,6 +109,8 @@ class Tree:
 
     def within(self, vocabulary_size: int) -> "Tree":
         """Without the branches that start with a token outside the vocabulary."""
+        if 0 <= min(self.tokens) <= max(self.tokens) < vocabulary_size:
+            return self
         nodes = [node for node in range(1, len(self)) if 0 <= self.tokens[node] < vocabulary_size]
         return self if len(nodes) == len(self) - 1 else self._rebuilt(nodes)
 

@@ -32,6 +32,7 @@ from ..runner import Batch, ModelRunner
 from ..utils.pickles import copy_attributes, restore_attributes
 from .acceptance import RankRates
 from .best_first import Candidates
+from .device.rates import TreeRates
 from .proposer import Proposer
 
 Memory = TypeVar("Memory")
@@ -49,6 +50,7 @@ class Settings:
     kernels: bool = True
     prepack: bool = False
     remember: bool = True
+    graphs: bool = True
 
     def __post_init__(self) -> None:
         budget = self.budget
@@ -61,7 +63,7 @@ class Settings:
             )
         if self.shape not in ("tree", "chain"):
             raise ValueError(f"`shape` must be 'tree' or 'chain', not {self.shape!r}.")
-        for name in ("kernels", "prepack", "remember"):
+        for name in ("kernels", "prepack", "remember", "graphs"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         if self.prepack and not self.kernels:
@@ -171,7 +173,7 @@ class Drafter(Savable, Generic[Memory]):
         return Proposer(self, target)
 
     def runner_for(self, model: Any) -> ModelRunner:
-        runner = ModelRunner.of(model, self.settings.kernels, self.settings.prepack)
+        runner = ModelRunner.of(model, self.settings.kernels, self.settings.prepack, self.settings.graphs)
         with _counting:
             _runners.setdefault(self, WeakSet()).add(runner)
         return runner
@@ -194,7 +196,7 @@ class Drafter(Savable, Generic[Memory]):
     def reset(self) -> None:
         """Forget all that was learned in calls, and zero `stats`."""
         self.stats = Totals()
-        self._memory, self._history = self.loaded_memory(), History()
+        self._memory, self._history, self._tree_rates = self.loaded_memory(), History(), TreeRates()
         self._rank_rates: dict[Hashable, RankRates] = {}
 
     @property
@@ -208,6 +210,9 @@ class Drafter(Savable, Generic[Memory]):
 
     def rank_rates(self, rule: Hashable) -> RankRates:
         return self._rank_rates.setdefault(rule, RankRates()) if self.settings.remember else RankRates()
+
+    def tree_rates(self) -> TreeRates:
+        return self._tree_rates if self.settings.remember else TreeRates()
 
     def check_target(self, model: Any) -> None:
         if (shape := TargetIdentity.shape_of(model)) == self.made_for.shape:
@@ -240,7 +245,7 @@ class Drafter(Savable, Generic[Memory]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 kept other estimates of speed. They are learned again within a few passes.
-        restore_attributes(self, {"_history": History(), **state})
+        restore_attributes(self, {"_history": History(), "_tree_rates": TreeRates(), **state})
         vars(self).pop("_experience", None)
 
     def __repr__(self) -> str:

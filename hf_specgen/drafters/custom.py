@@ -29,11 +29,12 @@ class NextTokenDrafter(ABC):
         kernels: bool = True,
         prepack: bool = False,
         remember: bool = True,
+        graphs: bool = True,
     ) -> None:
         model = checked_model(model)
         # It holds a `Drafter` instead of being one, so that no name in a subclass can clash with one of ours.
         inner = self._hf_specgen_drafter = CustomDrafter(
-            model, Settings(budget, shape, kernels, prepack, remember), self
+            model, Settings(budget, shape, kernels, prepack, remember, graphs), self
         )
         self.config, self.generation_config = inner.config, inner.generation_config
         inner.prepare(model)

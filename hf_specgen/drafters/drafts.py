@@ -79,7 +79,7 @@ class SampledDraft:
         branches = budget.branches and sampling.branches and state.branches
         budget = replace(budget, depth=min(budget.depth, state.max_depth), branches=branches, end_tokens=frozenset())
         self._shape, self._tree = (
-            _best_shape(rates.probabilities()[:vocabulary_size], budget),
+            best_shape(rates.probabilities()[:vocabulary_size], budget),
             Tree.root(state.tokens[-1]),
         )
         # For each node that gets children next, the nodes of the shape that they stand for.
@@ -117,7 +117,7 @@ class SampledDraft:
         return self._tree
 
 
-def _best_shape(by_rank: list[float], budget: DraftBudget) -> Tree:
+def best_shape(by_rank: list[float], budget: DraftBudget) -> Tree:
     """The best tree if acceptance depended only on a child's rank. Its tokens are those ranks."""
     shape = grow_tree(0, lambda _: enumerate(by_rank), budget)
     if not budget.tree_costs:

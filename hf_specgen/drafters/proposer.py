@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..core.device_drafts import DeviceDrafts
 from ..core.draft_budget import DraftBudget
 from ..core.protocols import DraftRequest, VerifyResult
 from ..core.tree import Tree
@@ -20,6 +21,8 @@ Draft = LikeliestDraft | SampledDraft
 
 
 class Proposer:
+    device_drafts: DeviceDrafts | None = None
+
     def __init__(self, drafter: "Drafter[Any]", target: Batch | None) -> None:
         """There is no `target` when Transformers' own loop runs the model."""
         self.drafter, self._target = drafter, target
@@ -88,3 +91,6 @@ class Proposer:
             for node, token in zip(result.path, result.tokens, strict=True):
                 rates.learn([result.tree.tokens[child] for child in result.tree.children(node)], token)
         self.states[key].observe(result)
+
+    def learn_deferred(self) -> None:
+        """Called while the device replays a round, for any learning that the trees of that round could do without."""

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from ..core.draft_budget import DraftBudget
-from ..core.protocols import AcceptedPath, DraftRequest, Proposer, ScoredTree, VerifyResult
+from ..core.protocols import AcceptedPath, DraftRequest, Proposer, RoundWork, ScoredTree, VerifyResult
 from ..core.stats import Round
 from ..core.tree import Tree
 from ..runner import Batch
@@ -68,8 +68,10 @@ class Engine:
         proposed = perf_counter()
 
         self.batch.batch_invariant = any(group[0].sampler.do_sample for group in groups)
-        scored = self.batch.score(trees, chunks)
-        timing = Timing(caught_up - start, proposed - caught_up, perf_counter() - proposed)
+        work = self._round_work(groups, has_drafts=bool(budgets))
+        scored = self.batch.score(trees, chunks, work)
+        scoring = perf_counter() - proposed - self.batch.recording_seconds
+        timing = Timing(caught_up - start, proposed - caught_up, scoring, drafts_in_pass=work.drafts is not None)
         paths = {key: path for group in groups for key, path in self._verify(group, scored).items()}
         self.batch.commit({key: paths[key].nodes if key in paths else [] for key in scored})
 
@@ -141,10 +143,18 @@ class Engine:
             return padding.within(self.batch.vocabulary_size)
         return Tree.root(one.root)
 
+    def _round_work(self, groups: list[Group], has_drafts: bool) -> RoundWork:
+        samplers = {group[0].key: group[0].sampler for group in groups if self._runs_on_device(group[0])}
+        return RoundWork(samplers, self._proposer.device_drafts if has_drafts else None, self._proposer.learn_deferred)
+
+    def _runs_on_device(self, sequence: Sequence) -> bool:
+        return self.batch.replays and sequence.verifier.runs_on_device and sequence.sampler.runs_on(self.batch.device)
+
     def _verify(self, group: Group, scored: Mapping[int, ScoredTree]) -> dict[int, AcceptedPath]:
         if group[0].error is None:
             with _ending_on_error(group):
                 paths = group[0].verifier.verify([scored[one.key] for one in group], group[0].sampler)
+                group[0].sampler.end_round()
                 return {one.key: path for one, path in zip(group, paths, strict=True)}
         return {}
 
@@ -172,8 +182,9 @@ class Engine:
             return
         if not sequence.tokens:  # not sooner, so that the first token does not wait for the drafter
             sampling, sampler = sequence.verifier.draft_sampling, sequence.sampler
+            warp = sampler.warp if self._runs_on_device(sequence) else None
             request = DraftRequest(
-                sequence.prompt, sequence.encoder_inputs, sampling, sampler.generator, Preview.of(sampler)
+                sequence.prompt, sequence.encoder_inputs, sampling, sampler.generator, Preview.of(sampler), warp
             )
             self._proposer.add(sequence.key, request)
             self._drafted_for.add(sequence.key)

@@ -7,8 +7,9 @@ import torch
 from torch import Generator, Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ..hf.processors import end_tokens, final_warpers, host_checked_length, is_row_wise
+from ..hf.processors import end_tokens, final_warpers, host_checked_length, is_row_wise, warp_of
 from ..utils.machine import send
+from .noise import Noise
 
 
 class Sampler:
@@ -46,6 +47,21 @@ class Sampler:
         self.logits: tuple[Tensor, ...] | None = () if "logits" in returns else None
         self.takes_argmax = not (do_sample or processors or self.keeps_scores)  # so the scores need not be computed
         self.end_tokens, self._host_checked_length = end_tokens(criteria), host_checked_length(criteria)
+        # A criterion of the user's could draw random numbers between two tokens.
+        is_plain = do_sample and not self.keeps_scores and all(map(is_row_wise, criteria))
+        self.warp = warp_of(processors) if is_plain else None  # set if the device can sample its tokens
+        self._noise = Noise(generator, input_ids.device)
+
+    def runs_on(self, device: torch.device) -> bool:
+        """Whether this device can choose its tokens inside a pass."""
+        return len(self._running) == 1 and (self.takes_argmax or (self.warp is not None and self._ids.device == device))
+
+    def draw_noise(self, rows: Tensor) -> None:
+        """Fills each row with the noise for one further token. `end_round` hands back what was not used."""
+        self._noise.draw(rows)
+
+    def end_round(self) -> None:
+        self._noise.hand_back()
 
     @property
     def ids(self) -> Tensor:
@@ -99,6 +115,7 @@ class Sampler:
 
     def sample(self, scores: Tensor) -> list[int]:
         if self.do_sample:
+            self._noise.hand_back()
             return torch.multinomial(scores.softmax(dim=-1), 1, generator=self.generator)[:, 0].tolist()
         return scores.argmax(dim=-1).tolist()
 
@@ -108,6 +125,7 @@ class Sampler:
         self.written = [count + (not self.is_padding(row)) for row, count in enumerate(self.written)]
         self._unsent.append(appended)
         self.length += 1
+        self._noise.used += 1
         if self.length < self._host_checked_length:
             stops = [token in self.end_tokens for token in appended]
         else:

@@ -32,6 +32,7 @@ class Timing(NamedTuple):
     catching_up: float
     drafting: float
     scoring: float
+    drafts_in_pass: bool = False  # whether `scoring` includes drafting, as one CUDA graph did both
 
 
 class Scheduler:
@@ -162,15 +163,17 @@ class MeasuredScheduler(Scheduler):
         history, rows, largest = self._history, self._total_rows, max(size for size, _ in results)
         sizes = [largest if self._is_padded else size for size, _ in results]
         drafts, scoring = int(np.dot(self._rows, sizes)) - rows, max(timing.scoring, 1e-9)
+        drafting = timing.drafting
+        if timing.drafts_in_pass and drafts:  # passes without drafts show how fast the machine is
+            expected = min(scoring, self._seconds[drafts] * self._slowdown)
+            scoring, drafting = expected, drafting + scoring - expected
         this_pass = (rows + drafts, scoring / self._calibrated[drafts])
         history.record_pass(this_pass, self._last_pass)
         self._last_pass, self._slowdown = this_pass, scoring / self._seconds[drafts]
         if self._has_drafts:
             plain = self._seconds[0] * self._slowdown
             accepted = float(np.multiply(self._values, [accepted for _, accepted in results]) @ self._rows)
-            history.record_drafts(
-                1 + accepted / rows, scoring / plain, timing.drafting / plain, timing.catching_up / plain
-            )
+            history.record_drafts(1 + accepted / rows, scoring / plain, drafting / plain, timing.catching_up / plain)
 
 
 def _has_room(group: Limits) -> bool:

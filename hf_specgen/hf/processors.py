@@ -1,6 +1,7 @@
 """What we know about Transformers' own logits processors and stopping criteria."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,8 @@ from typing import Any
 
 import transformers
 from torch import Tensor
+
+from ..core.device_sampling import Warp
 
 # These only reshape the scores that they are given, so they can be applied to a drafter's scores too.
 _WARPERS = tuple(
@@ -47,6 +50,18 @@ def final_warpers(processors: Sequence[Any]) -> list[Any]:
 
 def warpers_among(processors: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     return partial(transformers.LogitsProcessorList(one for one in processors if type(one) in _WARPERS), None)
+
+
+def warp_of(processors: Sequence[Any]) -> Warp | None:
+    """Their settings, if they are only temperature, top-k, top-p and min-p, as `generate` itself sets them up."""
+    left, settings = list(processors), {}
+    for name, kind in zip(Warp._fields, ("Temperature", "TopK", "TopP", "MinP"), strict=True):
+        if left and type(left[0]) is getattr(transformers, f"{kind}LogitsWarper"):
+            options = vars(left.pop(0))
+            if options.get("filter_value", -math.inf) != -math.inf or options.get("min_tokens_to_keep", 1) != 1:
+                return None
+            settings[name] = options[name]
+    return None if left else Warp(**settings)
 
 
 def end_tokens(criteria: Sequence[Any]) -> frozenset[int]:

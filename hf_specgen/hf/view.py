@@ -92,7 +92,7 @@ def make_view(
             real.originals[twin] = module
         if _is_bound(module):
             return twin
-        forward = operators.forward_for(module) if operators else None
+        forward = operators and (operators.forward_for(module) or operators.forward_over(module, state["_modules"]))
         if prepares_its_weights(module):
             state["forward"] = forward or int8_forward(module) or module.forward
             return twin

@@ -13,7 +13,7 @@ from .low_bit import Backend, BitsAndBytesLinear, PackedLinear
 logger = logging.getLogger(__name__)
 
 
-def operators_for(model: Any, device: torch.device, prepack: bool) -> Operators | None:
+def operators_for(model: Any, device: torch.device, prepack: bool, graphs: bool) -> Operators | None:
     """Numba and Triton are slow to import, so only the one that is needed is."""
     try:
         if device.type == "cpu":
@@ -23,7 +23,7 @@ def operators_for(model: Any, device: torch.device, prepack: bool) -> Operators 
         if device.type == "cuda" and find_spec("triton"):
             from .triton.operators import TritonOperators
 
-            return TritonOperators()
+            return TritonOperators(graphs)
     except Exception as error:  # no Numba for this NumPy, no executable memory, ...
         logger.warning("Our kernels are not available, so the model's own operators run: %s", error)
     return None

@@ -13,6 +13,21 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return inputs.double() / (inputs.double().square().mean(-1, keepdim=True) + epsilon).sqrt() * weight.double()
 
 
+def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    functional = torch.nn.functional
+    return (
+        functional.gelu(gate.double(), approximate="tanh") if gelu else functional.silu(gate.double())
+    ) * up.double()
+
+
+def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Takes [1, heads, tokens, size] and [1, tokens, at most size]. Channels beyond those of `cos` pass unchanged."""
+    half = cos.shape[2] // 2
+    first, second, rest = states.double().split([half, half, states.shape[3] - 2 * half], dim=-1)
+    turned = torch.cat([first, second], dim=-1) * cos.double() + torch.cat([-second, first], dim=-1) * sin.double()
+    return torch.cat([turned, rest], dim=-1)
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None = None
 ) -> Tensor:

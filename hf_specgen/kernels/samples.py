@@ -1,11 +1,9 @@
 """Made-up inputs for tree attention, for its check on first use and for its benchmark."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
-from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.layout import WORD, Layout, Span
-from ..utils.machine import wait_for
 
 
 class Heads(NamedTuple):
@@ -99,19 +96,3 @@ def _layout_of(visible: NDArray[np.bool_], contexts: Sequence[int], device: torc
         entries.append(np.column_stack([firsts, stops, np.packbits(ancestors, axis=1, bitorder="little").view("<i4")]))
         spans.append(Span(row * nodes, nodes, int(firsts.min()), int(stops[0]) + nodes))
     return Layout(torch.from_numpy(np.concatenate(entries).astype(np.int32)).to(device), spans)
-
-
-def time_in_turns(
-    kernels: dict[str, Callable[[], Any]], device: torch.device, turns: int = 5, calls: int = 8
-) -> dict[str, float]:
-    """Seconds for a call of each, taken in turns. They include the launch, as in a model."""
-    samples: dict[str, list[float]] = {name: [] for name in kernels}
-    for _ in range(turns + 1):
-        for name, run in kernels.items():
-            wait_for(device)
-            start = perf_counter()
-            for _ in range(calls):
-                run()
-            wait_for(device)
-            samples[name].append((perf_counter() - start) / calls)
-    return {name: median(times[1:]) for name, times in samples.items()}  # the first turn compiles

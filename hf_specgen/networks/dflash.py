@@ -1,13 +1,13 @@
 """DFlash (arXiv 2602.06036): a few layers predict a block of masked tokens in one pass, from the target's states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer, LayerConfig, Rotary, attend
+from .layers import Layer, LayerConfig, Rotary, attend, positions_from
 from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
@@ -48,13 +48,13 @@ class DFlash(VocabularyEnds):
         self.hidden_norm, self.norm = config.layer.norm(), config.layer.norm()
         self.layers: Any = nn.ModuleList(Layer(config.layer, width) for _ in config.windows)
 
-    def read(self, features: Tensor, first: int) -> Tensor:
+    def read(self, features: Tensor, first: int | Tensor) -> Tensor:
         """The keys and values of the context, [layers, 2, groups, tokens, head size].
 
         `features` are the target's auxiliary hidden states, concatenated to [tokens, taps × width].
         """
         context = self.hidden_norm(self.fc(features))
-        rotation = self.rotary.at(torch.arange(first, first + len(context), device=context.device), context.dtype)
+        rotation = self.rotary.at(positions_from(first, context), context.dtype)
         return torch.stack([layer.self_attn.keys_values(context, rotation) for layer in self.layers])
 
     def forward(self, texts: Sequence[Blocks], shared: SharedEmbeddings) -> Tensor:
@@ -62,20 +62,35 @@ class DFlash(VocabularyEnds):
 
         The head turns them into logits.
         """
-        config, counts = self.config, [len(text.anchors) for text in texts]
-        anchors = torch.cat([text.anchors for text in texts])
-        slots = torch.arange(config.block_size, device=anchors.device)
-        tokens = torch.where(slots == 0, torch.cat([text.tokens for text in texts])[:, None], config.mask_token)
-        states = self.embed(tokens, shared)
-        rotation = self.rotary.at(anchors[:, None] + slots, states.dtype)
-        for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
-            normed = layer.input_layernorm(states)
-            queries = layer.self_attn.queries(normed, rotation).split(counts)
-            own = layer.self_attn.keys_values(normed, rotation).split(counts, dim=2)
-            parts = zip(texts, queries, own, strict=True)
-            attended = torch.cat(
-                [attend(q, t.context[index], kv, *self._attention_masks(t, slots, window)) for t, q, kv in parts]
+        counts, anchors = [len(text.anchors) for text in texts], torch.cat([text.anchors for text in texts])
+        slots = torch.arange(self.config.block_size, device=anchors.device)
+
+        def attention(layer: int, queries: Tensor, own: Tensor) -> Tensor:
+            parts, window = (
+                zip(texts, queries.split(counts), own.split(counts, dim=2), strict=True),
+                self.config.windows[layer],
             )
+            return torch.cat(
+                [attend(q, t.context[layer], kv, *self._attention_masks(t, slots, window)) for t, q, kv in parts]
+            )
+
+        return self.draft(anchors, torch.cat([text.tokens for text in texts]), shared, attention)
+
+    def draft(
+        self,
+        anchors: Tensor,
+        tokens: Tensor,
+        shared: SharedEmbeddings,
+        attention: Callable[[int, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """`attention` gets a layer's index, its queries, and the blocks' own keys and values, as `attend` does."""
+        config, slots = self.config, torch.arange(self.config.block_size, device=anchors.device)
+        states = self.embed(tokens[:, None].expand(-1, len(slots)).masked_fill(slots > 0, config.mask_token), shared)
+        rotation = self.rotary.at(anchors[:, None] + slots, states.dtype)
+        for index, layer in enumerate(self.layers):
+            normed = layer.input_layernorm(states)
+            queries, own = layer.self_attn.queries(normed, rotation), layer.self_attn.keys_values(normed, rotation)
+            attended = attention(index, queries, own)
             if index == len(self.layers) - 1:  # unless the block is shifted, the anchor predicts no draft, so skip it
                 states, attended = states[:, -config.drafts :], attended[:, -config.drafts :]
             states = layer.finish(states, attended)
@@ -87,8 +102,11 @@ class DFlash(VocabularyEnds):
         behind = text.anchors[:, None, None] - positions
         if window is None:
             return behind > 0, None
+        reach = behind if self.config.windows_from_anchor else behind + slots[:, None]
+        return (behind > 0) & (reach <= window), self.block_mask(slots, window)
+
+    def block_mask(self, slots: Tensor, window: int) -> Tensor:
+        """Which slots of its own block each slot of a sliding layer sees."""
         apart = slots[:, None] - slots
         order = apart >= 0 if self.config.causal_windows else torch.ones_like(apart, dtype=torch.bool)
-        if self.config.windows_from_anchor:
-            return (behind > 0) & (behind <= window), order
-        return (behind > 0) & (behind + slots[:, None] <= window), order & (apart.abs() <= window)
+        return order if self.config.windows_from_anchor else order & (apart.abs() <= window)

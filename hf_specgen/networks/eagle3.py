@@ -1,12 +1,13 @@
 """EAGLE-3 (arXiv 2503.01840): one layer drafts token by token, from the target's states and then from its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer, LayerConfig, Rotary, attend
+from .layers import Layer, LayerConfig, Rotary, attend, positions_from
 from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
@@ -44,13 +45,13 @@ class Eagle3(VocabularyEnds):
             features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
         return self.fc(features)
 
-    def read(self, features: Tensor, tokens: Tensor, first: int, shared: SharedEmbeddings) -> Tensor:
+    def read(self, features: Tensor, tokens: Tensor, first: int | Tensor, shared: SharedEmbeddings) -> Tensor:
         """The context's keys and values, [2, groups, tokens, head size].
 
         With only one layer, they depend only on the inputs, so no attention is computed.
         """
         inputs = self._inputs(self.project(features), tokens, shared)
-        rotation = self.rotary.at(torch.arange(first, first + len(inputs), device=inputs.device), inputs.dtype)
+        rotation = self.rotary.at(positions_from(first, inputs), inputs.dtype)
         return self.layers[0].self_attn.keys_values(inputs, rotation)
 
     def forward(
@@ -64,13 +65,30 @@ class Eagle3(VocabularyEnds):
         shared: SharedEmbeddings,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the head's input, the children's hidden states, and `earlier` with these nodes appended."""
+        own = earlier
+
+        def attention(queries: Tensor, new: Tensor) -> Tensor:
+            nonlocal own
+            own = torch.cat([earlier, new.to(earlier.dtype)], dim=2)
+            return attend(queries[None], context, own[:, :, None], None, sees)[0]
+
+        return *self.step(states, tokens, positions, shared, attention), own
+
+    def step(
+        self,
+        states: Tensor,
+        tokens: Tensor,
+        positions: Tensor,
+        shared: SharedEmbeddings,
+        attention: Callable[[Tensor, Tensor], Tensor],  # gets the nodes' queries, and their keys and values
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the head's input, and the children's hidden states."""
         layer, inputs = self.layers[0], self._inputs(states, tokens, shared)
         rotation = self.rotary.at(positions, inputs.dtype)
-        own = torch.cat([earlier, layer.self_attn.keys_values(inputs, rotation).to(earlier.dtype)], dim=2)
-        attended = attend(layer.self_attn.queries(inputs, rotation)[None], context, own[:, :, None], None, sees)[0]
+        attended = attention(layer.self_attn.queries(inputs, rotation), layer.self_attn.keys_values(inputs, rotation))
         states = layer.finish(inputs[:, states.shape[1] :] if self.config.norm_before_residual else states, attended)
         normed = self.norm(states)
-        return normed, normed if self.config.norm_output else states, own
+        return normed, normed if self.config.norm_output else states
 
     def _inputs(self, states: Tensor, tokens: Tensor, shared: SharedEmbeddings) -> Tensor:
         layer = self.layers[0]

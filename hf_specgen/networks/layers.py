@@ -54,6 +54,11 @@ class Rotary:
         return torch.cat([cos, cos], dim=-1).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)
 
 
+def positions_from(first: int | Tensor, tokens: Tensor) -> Tensor:
+    """`first` is the position of the first of these tokens, or already that of each."""
+    return first if isinstance(first, Tensor) else torch.arange(first, first + len(tokens), device=tokens.device)
+
+
 class Attention(nn.Module):
     def __init__(self, config: LayerConfig, input_size: int) -> None:
         super().__init__()

@@ -50,6 +50,13 @@ class LocalHead(nn.Module):
             return inputs
         return self.prefix_gru(inputs, None if before is None else before[None])[0]
 
+    def step(self, inputs: Tensor, before: Tensor | None) -> Tensor:
+        """`forward` for one token of each row, [rows, input size], in plain operators that a CUDA graph can hold."""
+        if self.config.state_size is None:
+            return inputs
+        before = inputs.new_zeros((len(inputs), self.config.state_size)) if before is None else before
+        return torch.gru_cell(inputs, before, *self.prefix_gru.parameters())
+
     def features(self, states: Tensor) -> Tensor:
         """The low-rank features, [..., rank]. The logits are `features @ output_rows.T`."""
         if self.config.state_size is not None:

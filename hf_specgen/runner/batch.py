@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..core.operators import Operators
-from ..core.protocols import ScoredTree
+from ..core.protocols import RoundWork, ScoredTree
 from ..core.top_k import argmax_and_top_k
 from ..core.tree import MAX_NODES, Tree
 from ..hf import generate_call
 from ..hf.config import layer_count, position_limit, text_config
 from ..hf.int8 import tokens_apart
+from ..hf.placement import input_device
 from ..hf.view import RealPasses, make_view
 from .aux_states import AuxStates
 from .capabilities import Unsupported
@@ -67,10 +68,12 @@ class Batch(ABC):
 
     branches = True  # whether it takes trees, or only chains
     is_padded = True  # whether a pass costs as much for every sequence as for the one with the largest tree
+    replays = False  # whether it runs its rounds as CUDA graphs
+    recording_seconds = 0.0  # the part of the last `score` that went to recording a graph
 
     def __init__(self, call: generate_call.Call, operators: Operators | None, real: RealPasses | None) -> None:
         self.call, self.model, self.real = call, call.model, real or RealPasses()
-        self.operators = operators or Operators()
+        self.operators, self.device = operators or Operators(), input_device(call.model)
         self.in_step: str | None = None  # why its sequences must all gain the same number of tokens, if they must
         self.batch_invariant = False  # whether logits must not depend on the size of the pass, even in their last bit
         self.layer_count, self.layer_passes = layer_count(call.model), 0
@@ -142,8 +145,13 @@ class Batch(ABC):
         left = self._position_limit - self.length(key)
         return min(left, MAX_NODES) if left > 0 else MAX_NODES  # a model that is past its limit evidently allows that
 
-    def score(self, trees: Mapping[int, Tree], chunks: Mapping[int, int] | None = None) -> dict[int, ScoredTree]:
-        """One pass over these trees, which also reads so many `unread` tokens of each key in `chunks`."""
+    def score(
+        self, trees: Mapping[int, Tree], chunks: Mapping[int, int] | None = None, work: RoundWork | None = None
+    ) -> dict[int, ScoredTree]:
+        """One pass over these trees, which also reads so many `unread` tokens of each key in `chunks`.
+
+        `work` matters only to a batch that `replays`.
+        """
         if self._prefill_outputs is not None:
             return self._prefill_result().scored(trees)
         return self._score(trees, chunks or {})

@@ -18,7 +18,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..core.layout import Layout, Span
-from ..core.operators import Operators
+from ..core.operators import Operators, Rotation
 from .flat_pass import PoolPass
 from .kv_pool import KVPool
 
@@ -41,6 +41,7 @@ class FlatAttention:
         }
         self._layer_of_keys = {id(keys): layer for layer, (keys, *_) in self._layers.items()}
         self._unattended: set[int] = set()
+        self._deferred: tuple[Rotation, Tensor] | None = None  # and the tensor for its rotated queries
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -57,10 +58,23 @@ class FlatAttention:
         """In the pass that is running: a layer's keys and values, and where its tokens go."""
         return _current.get()._layers[layer][:3]
 
+    @staticmethod
+    def rotate_later(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Stands in for a model's `apply_rotary_pos_emb`. One kernel does the work when the keys are stored."""
+        self = _current.get()
+        if options or len(arguments) != 4 or not self._operators.can_rotate(stock, rotation := Rotation(*arguments)):
+            return stock(*arguments, **options)
+        self._deferred = rotation, rotation.query.new_empty(rotation.query.shape)
+        return self._deferred[1], rotation.key
+
     def store(self, layer: int, new_keys: Tensor, new_values: Tensor) -> tuple[Tensor, Tensor]:
         keys, values, plan, _ = self._layers[layer]
-        keys.index_copy_(2, plan.slots, new_keys)
-        values.index_copy_(2, plan.slots, new_values)
+        if self._deferred is None:
+            keys.index_copy_(2, plan.slots, new_keys)
+            values.index_copy_(2, plan.slots, new_values)
+        elif new_keys is self._deferred[0].key:
+            (rotation, query), self._deferred = self._deferred, None
+            self._operators.rotate_and_store(rotation, new_values, query, (keys, values), plan.slots)
         self._unattended.add(layer)
         return keys, values
 
@@ -70,6 +84,8 @@ class FlatAttention:
         is_our_mask = mask is self._mask or mask.device != self._mask.device  # accelerate copies it to other devices
         if value is not values or not is_our_mask or options.get("position_bias") is not None:
             raise RuntimeError("The model changed the values or the mask on their way to its attention function.")
+        if self._deferred is not None:
+            raise RuntimeError("The model did not store the keys that it had rotated.")
         if options.get("sliding_window") != window:
             raise RuntimeError("The model and its cache disagree on the sliding window.")
         self._unattended.discard(layer)
@@ -81,7 +97,7 @@ class FlatAttention:
         if plan.trees is not None:
             own = query[:, :, : len(plan.trees.entries)] if plan.chunks else query
             found = self._call_kernel(own, key, value, plan.trees, options)
-            parts.append(_attend_padded(backend, own, key, value, plan.trees) if found is None else found)
+            parts.append(attend_padded(backend, own, key, value, plan.trees) if found is None else found)
         parts += [_attend_span(backend, query, key, value, span, layout) for span, layout in plan.chunks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
@@ -116,7 +132,7 @@ def _attend_span(
     return backend(query, key[:, :, slots], value[:, :, slots], None if layout is None else layout.mask)
 
 
-def _attend_padded(backend: Backend, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
+def attend_padded(backend: Backend, query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Tensor:
     """Without a kernel, only attention is padded: one call for all sequences is cheaper than one for each."""
     if len(layout.spans) == 1:
         return _attend_span(backend, query, key, value, layout.spans[0], layout)

@@ -16,15 +16,16 @@ from ..core.protocols import ScoredTree
 from ..core.tree import Tree
 from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows, text_config
-from ..hf.placement import input_device
 from ..hf.view import RealPasses, make_view
 from ..utils.machine import send
 from .batch import Batch, Nodes, PassOutput
 from .cache_transfer import read_cache, write_cache
 from .capabilities import has_only_tokens, left_padding
 from .flat_attention import FLAT_ATTENTION, FlatAttention, flat_cache
-from .flat_pass import Segment, placeholder_mask, plan_pass
-from .kv_pool import KeptPools, LayerShape
+from .flat_pass import PoolPass, Segment, placeholder_mask, plan_pass
+from .fused_rotation import defer_rotations
+from .kv_pool import KVPool
+from .workspace import Shapes, Workspace, Workspaces
 
 PREFILL_TOKENS = 1024  # of prompts in one pass
 
@@ -47,16 +48,17 @@ class FlatBatch(Batch):
         call: generate_call.Call,
         operators: Operators | None,
         real: RealPasses | None,
-        shapes: tuple[LayerShape | None, ...],
-        kept: KeptPools,
+        shapes: Shapes,
+        kept: Workspaces,
     ) -> None:
         """`call.model` is the user's own model. This batch makes its views itself."""
         super().__init__(call, operators, real)
-        self._make_view, self._device = partial(make_view, call.model, operators, real), input_device(call.model)
-        self.model = self._make_view(FLAT_ATTENTION)
+        self._make_view = partial(make_view, call.model, operators, real)
+        self.model = self._fused(self._make_view(FLAT_ATTENTION))
         self._backend = self.operators.attention_name(text_config(call.model)) or attention_backend(call.model)
         self._mask_kinds = list(dict(attention_windows(call.model)))
-        self._shapes, self._kept, self._pools = shapes, kept, kept.take(shapes)
+        self._kept, self._workspace = kept, kept.take(shapes)
+        self.pools = self._workspace.pools  # none once it is closed
         self._cache = flat_cache(len(shapes))
         self.layers = self._cache.layers
         self._rows: dict[int, _Row] = {}
@@ -66,7 +68,12 @@ class FlatBatch(Batch):
         self._drops_old_keys = not call.cache_escapes or type(call.cache) is DynamicCache  # a static one gets them all
 
     def view_of(self, model: Any) -> Any:
-        return make_view(model, self.operators, attention=FLAT_ATTENTION)
+        return self._fused(make_view(model, self.operators, attention=FLAT_ATTENTION))
+
+    def _fused(self, view: Any) -> Any:
+        if self.operators.fuses_rotation:
+            defer_rotations(view)
+        return view
 
     def prefill(self) -> None:
         """Prompts of plain tokens are read later, in chunks. Transformers' prefill reads all others."""
@@ -84,7 +91,7 @@ class FlatBatch(Batch):
         last = np.broadcast_to(last, (*last.shape[:-1], rows))
         for row, padding in enumerate(self._padding):
             self._rows[row] = _Row(columns - padding, position_shift=last[..., row, None] + 1 - (columns - padding))
-        read_cache(cache, self._pools, self._padding, empty=not self.call.brings_cache)
+        read_cache(cache, self.pools, self._padding, empty=not self.call.brings_cache)
         self._extra_columns = columns - self.call.input_ids.shape[1]
         self._fills_cache = self.call.cache_escapes
 
@@ -148,39 +155,52 @@ class FlatBatch(Batch):
 
     def prepare(self, segments: list[Segment]) -> tuple[dict[str, Any], FlatAttention]:
         """All that the host does for a pass."""
-        self._reserve(segments)
+        self.reserve({segment.key: segment.start + segment.nodes[-1] + 1 for segment in segments})
         tokens = [token for segment in segments for token in segment.tokens]
-        positions = [np.add(one.depths, one.start + self._rows[one.key].position_shift) for one in segments]
-        mask = placeholder_mask(len(tokens), self.model.dtype if self._backend == "eager" else torch.bool, self._device)
+        positions = [np.add(one.depths, self.position(one.key)) for one in segments]
+        wanted = _logit_rows(segments)
+        return self.model_inputs(
+            send(np.array(tokens), self.device),
+            send(np.concatenate(positions, axis=-1), self.device),
+            {pool: plan_pass(segments, pool) for pool in self.pools},
+            len(wanted) if wanted[0] + len(wanted) == len(tokens) else send(np.array(wanted), self.device),
+        )
+
+    def position(self, key: int) -> Any:
+        """The position id of this sequence's next token: a number, or an array with one for each axis."""
+        return self._rows[key].length + self._rows[key].position_shift
+
+    def model_inputs(
+        self, tokens: Tensor, positions: Tensor, plans: Mapping[KVPool, PoolPass], logits: int | Tensor
+    ) -> tuple[dict[str, Any], FlatAttention]:
+        """`logits` says which tokens need them: so many last ones, or those at these indices. A model may give all."""
+        mask = placeholder_mask(len(tokens), self.model.dtype if self._backend == "eager" else torch.bool, self.device)
         inputs = {
-            "input_ids": send(np.array([tokens]), self._device),
-            "position_ids": send(np.concatenate(positions, axis=-1)[..., None, :], self._device),
+            "input_ids": tokens[None],
+            "position_ids": positions[..., None, :],
             "attention_mask": dict.fromkeys(self._mask_kinds, mask) if len(self._mask_kinds) > 1 else mask,
             self.call.cache_name: self._cache,
             "use_cache": True,
             "return_dict": True,
         }
         if "logits_to_keep" in self.call.model_kwargs:
-            wanted = _logit_rows(segments)
-            are_last = wanted[0] + len(wanted) == len(tokens)
-            inputs["logits_to_keep"] = len(wanted) if are_last else send(np.array(wanted), self._device)
-        plans = {pool: plan_pass(segments, pool) for pool in self._pools}
+            inputs["logits_to_keep"] = logits
         return inputs, FlatAttention(plans, mask, self.operators, self._backend)
 
-    def _reserve(self, segments: list[Segment]) -> None:
-        ends = {segment.key: segment.start + segment.nodes[-1] + 1 for segment in segments}
+    def reserve(self, ends: Mapping[int, int]) -> None:
+        """Make room for each of these sequences' keys, up to this position."""
         # Room for all waiting prompts is made at once, so that the pool need not grow for each chunk.
         prompts = {key: row.length + len(row.unread) + 1 for key, row in self._rows.items() if row.unread}
         lengths = {key: self.length(key) for key in ends}
         if self._fills_cache:  # after an error, that cache ends where the shortest row does
             columns = self._shared_columns()
             lengths.update({row: columns - padding for row, padding in enumerate(self._padding)})
-        for pool in self._pools:
+        for pool in self.pools:
             firsts = {key: region.positions.start for key, region in pool.regions.items()}
             if (window := pool.shape.window) is not None and self._drops_old_keys:
                 needed = {key: range(max(firsts.get(key, 0), lengths[key] - window + 1), ends[key]) for key in ends}
             else:
-                needed = {key: range(firsts.get(key, 0), end) for key, end in (ends | prompts).items()}
+                needed = {key: range(firsts.get(key, 0), end) for key, end in {**ends, **prompts}.items()}
             pool.reserve(needed)
 
     def _shared_columns(self) -> int:
@@ -207,12 +227,16 @@ class FlatBatch(Batch):
     def _commit(self, paths: Mapping[int, Sequence[int]]) -> None:
         moves = []
         for key, path in paths.items():
-            start = self._rows[key].length
-            moves += [(key, start + node, start + depth) for depth, node in enumerate(path) if node != depth]
-        for pool in self._pools if moves else ():
+            start, steps = self._rows[key].length, list(enumerate(path))[self._moved(key, path) :]
+            moves += [(key, start + node, start + depth) for depth, node in steps if node != depth]
+        for pool in self.pools if moves else ():
             pool.move(moves)
         for key, path in paths.items():  # last, so that an interruption cannot leave a rejected token in the text
             self._rows[key].length += len(path)
+
+    def _moved(self, key: int, path: Sequence[int]) -> int:
+        """How many nodes of this path have their keys in place already."""
+        return 0
 
     def rewind(self, key: int, new_tokens: int) -> None:
         if self._fills_cache:
@@ -223,7 +247,7 @@ class FlatBatch(Batch):
         for key in keys:
             if not (self._fills_cache and key < len(self._padding)):
                 self._rows.pop(key, None)
-                for pool in self._pools:
+                for pool in self.pools:
                     pool.regions.pop(key, None)
 
     def close(self, sequences: Tensor | None = None) -> Any:
@@ -231,11 +255,12 @@ class FlatBatch(Batch):
             if self._fills_cache and sequences is not None:
                 self._complete_rows(sequences)
         finally:
-            if self._fills_cache and all(len(pool.regions) >= len(self._padding) for pool in self._pools):
-                write_cache(self.call.cache, self._pools, self._padding, self._shared_columns())
-            pools, self._pools, self._fills_cache = self._pools, [], False
+            if self._fills_cache and all(len(pool.regions) >= len(self._padding) for pool in self.pools):
+                write_cache(self.call.cache, self.pools, self._padding, self._shared_columns())
+            pools, self.pools, self._fills_cache = self.pools, [], False
             if pools:
-                self._kept.give_back(self._shapes, pools)
+                self._kept.give_back(self._workspace)
+                self._workspace = Workspace((), [])  # a closed batch must not keep the memory alive
         return self.call.cache
 
     def _complete_rows(self, sequences: Tensor) -> None:

@@ -1,12 +1,13 @@
 """Lays the tokens of several sequences out in one row, and works out what each of them attends to."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.fixed_layout import split_into_words
 from ..core.layout import WORD, Layout, Span
 from ..core.tree import Tree
 from ..utils.machine import send
@@ -76,9 +77,8 @@ def plan_pass(segments: Sequence[Segment], pool: KVPool) -> PoolPass:
             firsts += map(min, reach, stops[query:])
         spans.append(Span(query, count, min(firsts[query:]), slots[-1] + 1))
 
-    packed: Any = np.frombuffer(b"".join([one.to_bytes(words * 4, "little") for one in bits]), dtype="<i4")
     bounds = np.array([firsts, stops], dtype=np.int32).T
-    entries = send(np.concatenate([bounds, packed.reshape(-1, words)], axis=1), device)
+    entries = send(np.concatenate([bounds, split_into_words(bits, words).T.view("<i4")], axis=1), device)
     short = sum(not segment.is_long_chunk for segment in segments)
     trees = Layout(entries[: sum(span.queries for span in spans[:short])], spans[:short]) if short else None
     chunks = [part for span in spans[short:] for part in _chunk_parts(span, entries, firsts)]

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..utils.machine import send
 
 SPARE_SLOTS = 128  # the least that a region has beyond what it needs, so that it seldom has to move
-KEPT_BYTES = 1 << 30  # a larger KV cache is freed after its call, instead of being kept for the next one
 
 
 class LayerShape(NamedTuple):
@@ -44,6 +43,7 @@ class KVPool:
     def __init__(self, shape: LayerShape, layers: list[int]) -> None:
         self.shape, self.layers = shape, layers
         self.regions: dict[int, Region] = {}
+        self._growth = 1.25
         self._allocate(0)
 
     def _allocate(self, slots: int) -> None:
@@ -58,6 +58,31 @@ class KVPool:
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
+
+    @property
+    def slots(self) -> int:
+        return self.buffers[0].shape[3]
+
+    @property
+    def slot_bytes(self) -> int:
+        shape = self.shape
+        return len(self.layers) * shape.heads * (shape.key_size + shape.value_size) * shape.dtype.itemsize
+
+    @property
+    def address(self) -> tuple[int, ...]:
+        """A CUDA graph is valid only for the address with which it was recorded."""
+        return self.slots, *(buffer.data_ptr() for buffer in self.buffers)
+
+    def start_with(self, slots: int) -> None:
+        """Give a pool without sequences at least so many slots, and make it double when it has to grow."""
+        self._growth = 2.0
+        if self.slots < slots:
+            self._allocate(slots)
+
+    def oldest_slot(self, key: int, length: int) -> int:
+        """The first that a token after so many others can attend to."""
+        region, window = self.regions[key], self.shape.window
+        return region.origin + max(region.positions.start, 0 if window is None else length - window + 1)
 
     def reserve(self, needed: Mapping[int, range]) -> None:
         """Make each sequence's region hold these positions. What it holds of earlier positions may be dropped."""
@@ -74,7 +99,7 @@ class KVPool:
         self.regions = {}  # so that an interruption leaves no region whose keys are half moved
         size, end = old_buffers[0].shape[3], max(region.slots.stop for region in regions.values())
         if end > size:
-            self._allocate(max(end, size * 5 // 4))
+            self._allocate(max(end, int(size * self._growth)))
             if len(regions) > len(grown):
                 for buffer, old_buffer in zip(self.buffers, old_buffers, strict=True):
                     buffer[..., :size, :] = old_buffer
@@ -96,7 +121,9 @@ class KVPool:
     def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each move is a sequence's key, the position to copy, and its new position."""
         origins = np.array([self.regions[key].origin for key, _, _ in moves])
-        sources, places = send(np.array(moves).T[1:] + origins, self.shape.device)
+        self.copy_slots(*send(np.array(moves).T[1:] + origins, self.shape.device))
+
+    def copy_slots(self, sources: Tensor, places: Tensor) -> None:
         for buffer in self.buffers:
             buffer.index_copy_(3, places, buffer.index_select(3, sources))
 
@@ -110,31 +137,3 @@ def _place(regions: dict[int, Region], new: Mapping[int, range]) -> dict[int, Re
         regions[key] = Region(positions, starts[gap] - positions.start)
         starts[gap] += len(positions)
     return regions
-
-
-class KeptPools:
-    """The pools that one model keeps between calls. A batch takes them, so threads never share any."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[LayerShape | None, ...], list[KVPool]] = {}  # at most one entry
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pool.nbytes for pools in list(self._kept.values()) for pool in pools)
-
-    def take(self, shapes: tuple[LayerShape | None, ...]) -> list[KVPool]:
-        """`shapes` has an entry for each layer."""
-        if (pools := self._kept.pop(shapes, None)) is not None:
-            return pools
-        self.release()  # they are from before the model was cast or moved
-        kinds = dict.fromkeys(filter(None, shapes))
-        return [KVPool(kind, [layer for layer, shape in enumerate(shapes) if shape == kind]) for kind in kinds]
-
-    def give_back(self, shapes: tuple[LayerShape | None, ...], pools: list[KVPool]) -> None:
-        for pool in pools:
-            pool.regions = {}
-        if sum(pool.nbytes for pool in pools) <= KEPT_BYTES:
-            self._kept = {shapes: pools}
-
-    def release(self) -> None:
-        self._kept = {}

@@ -23,20 +23,25 @@ from ..hf.placement import input_device, is_compiled
 from ..hf.view import RealPasses, can_be_viewed, make_view
 from ..kernels import operators_for
 from ..utils import disk_cache
+from ..utils.cuda_graphs import has_graphs
 from ..utils.machine import device_name
-from . import capabilities
+from . import capabilities, replay
 from .batch import Batch
 from .capabilities import Unsupported
 from .chain_batch import ChainBatch
 from .flat_batch import FlatBatch
-from .kv_pool import KeptPools, LayerShape
+from .graphs import NotRecorded
+from .kv_pool import LayerShape
 from .padded_batch import PaddedBatch
 from .probe import Probe, read_prompts, sample_tokens
+from .replay import Refusals, ReplayBatch
+from .replay.refusals import obstacle_to_graphs
 from .static_batch import WIDTHS, StaticBatch
 from .timing import SIZES, measure_pass_cost
+from .workspace import Workspaces
 
 Value = TypeVar("Value")
-_runners: weakref.WeakKeyDictionary[Any, tuple[KeptPools, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Any, tuple[Workspaces, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
 _one_at_a_time = threading.RLock()  # for measurements, or threads would spoil each other's timings
 
 
@@ -54,9 +59,10 @@ class Setup(NamedTuple):
     compiled: bool
     kernels: bool
     prepack: bool
+    graphs: bool
 
     @classmethod
-    def of(cls, model: Any, kernels: bool, prepack: bool) -> "Setup":
+    def of(cls, model: Any, kernels: bool, prepack: bool, graphs: bool) -> "Setup":
         device, viewable, compiled = input_device(model), can_be_viewed(model), is_compiled(model)
         autocast = str(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
@@ -72,6 +78,7 @@ class Setup(NamedTuple):
             compiled,
             kernels and viewable and not (compiled or autocast),
             prepack,
+            graphs and has_graphs(device),
         )
 
 
@@ -80,15 +87,16 @@ class ModelRunner:
 
     code: ModelCode  # as it was when `of` last gave this runner
 
-    def __init__(self, model: Any, setup: Setup, kept: KeptPools) -> None:
+    def __init__(self, model: Any, setup: Setup, kept: Workspaces) -> None:
         """Private: use `of`."""
         self._model, self.setup, self._kept = weakref.ref(model), setup, kept
         self._known: dict[Any, Any] = {}
+        self.refusals = Refusals(type(model).__name__)
 
     @classmethod
-    def of(cls, model: Any, kernels: bool = True, prepack: bool = False) -> "ModelRunner":
-        setup = Setup.of(model, kernels, prepack)
-        kept, by_setup = _runners.setdefault(model, (KeptPools(), {}))
+    def of(cls, model: Any, kernels: bool = True, prepack: bool = False, graphs: bool = True) -> "ModelRunner":
+        setup = Setup.of(model, kernels, prepack, graphs)
+        kept, by_setup = _runners.setdefault(model, (Workspaces(), {}))
         runner = by_setup.setdefault(setup, cls(model, setup, kept))
         runner.code = ModelCode.of(model)
         return runner
@@ -106,8 +114,9 @@ class ModelRunner:
         return input_device(self.model).type == "cpu" and self._operators() is not None
 
     def release(self) -> None:
-        """Free the buffers that are kept for the next call. Calls that are running keep theirs."""
+        """Free the buffers and graphs that are kept for the next call. Calls that are running keep theirs."""
         self._kept.release()
+        self.refusals.failed.clear()
         if (operators := self._known.get("operators")) is not None:
             operators.release()
 
@@ -118,7 +127,9 @@ class ModelRunner:
         """
         kind = self._kind_for(call, allow_flat=flat is not None)
         if kind is FlatBatch and flat is not None and self._passes_probe(flat, call, **options):
-            return self._batch(flat, call, RealPasses(), **options)
+            return self._batch(self._with_graphs(flat), call, RealPasses(), **options)
+        if self.setup.graphs and kind is not StaticBatch and flat is not None:
+            self.refusals.note("it cannot take flat passes, at least not in this call")
         if kind is StaticBatch and not self.setup.compiled:
             return self._batch(kind, call, RealPasses(), compile_options=generate_call.compile_options(call))
         return self._batch(kind, call, RealPasses())
@@ -141,6 +152,17 @@ class ModelRunner:
             return False
         call = self._own_call()
         return self._kind_for(call) is FlatBatch and self._passes_probe(flat, call, **options)
+
+    def replays(self) -> bool:
+        """Whether its flat passes will run as CUDA graphs. If they could and will not, the reason is logged once."""
+        if not self.setup.graphs or (self.code.digest, self.setup) in self.refusals.failed:
+            return False
+        if obstacle := obstacle_to_graphs(self.model, self.setup.autocast is not None):
+            self.refusals.note(obstacle)
+        return obstacle is None
+
+    def _with_graphs(self, kind: type[Batch]) -> type[Batch]:
+        return ReplayBatch if kind is FlatBatch and self.replays() else kind
 
     def open_prefilled(
         self, tokens: list[int], encoder_inputs: dict[str, Any] | None = None, allow_flat: bool = True
@@ -168,7 +190,7 @@ class ModelRunner:
             return str(obstacle)
         self._batch(kind, call).close()  # loads the kernels, even if the probe's result came from the disk cache
         if timed:
-            self.pass_cost(kind, call)
+            self.pass_cost(self._with_graphs(kind), call)
         return None
 
     @contextmanager
@@ -197,19 +219,27 @@ class ModelRunner:
         return self._once(("hidden states", self.code.digest, *indices), probe)
 
     def pass_cost(self, kind: type[Batch], call: Call) -> PassCost:
-        kind = FlatBatch if issubclass(kind, FlatBatch) else kind
+        kind = FlatBatch if issubclass(kind, FlatBatch) and kind is not ReplayBatch else kind
 
         def measure() -> dict[str, Any]:
             batch = self._batch(kind, self._own_call(call))
             read_prompts(batch)
             cost = measure_pass_cost(batch, sample_tokens(self.model, max(SIZES)))
-            return asdict(cost.padded_to(WIDTHS) if kind is StaticBatch else cost)
+            if kind is not ReplayBatch:
+                return asdict(cost.padded_to(WIDTHS) if kind is StaticBatch else cost)
+            batch.close()  # the first call gets its graphs
+            if not batch.replays:
+                raise NotRecorded
+            return asdict(cost.padded_to(replay.WIDTHS))
 
         def recall() -> PassCost:
             key = [kind.__name__, self.setup, self.model.config.to_json_string()]
             return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
 
-        return self._once(("cost", kind), recall)
+        try:
+            return self._once(("cost", kind), recall)
+        except NotRecorded:
+            return self.pass_cost(FlatBatch, call)
 
     def _kind_for(self, call: Call, allow_flat: bool = True) -> type[Batch]:
         if not len(call.input_ids):
@@ -231,8 +261,12 @@ class ModelRunner:
         )
 
     def _wants_static_shapes(self, call: Call) -> bool:
+        """Our own graphs take the place of the compiler's, unless the user has said how to compile."""
         compiles = self.setup.compiled or (self.setup.viewable and generate_call.compile_options(call) is not None)
-        return compiles and not call.returns("hidden_states")
+        if not compiles or call.returns("hidden_states"):
+            return False
+        may_replay = call.config.compile_config is None and self._allows_flat(call) and self.replays()
+        return not (may_replay and self._passes_probe(FlatBatch, call))
 
     def _allows_flat(self, call: Call) -> bool:
         """The hidden states that a call returns have one row for each sequence."""
@@ -261,6 +295,8 @@ class ModelRunner:
     def _batch(self, kind: Any, call: Call, real: RealPasses | None = None, **options: Any) -> Batch:
         """Without `real`, the batch is for made-up tokens."""
         operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
+        if kind is ReplayBatch:
+            options = {"refusals": self.refusals, "code": (self.code.digest, self.setup)}
         if issubclass(kind, FlatBatch):
             return kind(call, operators, real, self._layer_shapes(), self._kept, **options)
         model = make_view(self.model, operators, real) if self.setup.viewable else self.model
@@ -269,8 +305,10 @@ class ModelRunner:
     def _operators(self) -> Operators | None:
         if not self.setup.kernels:
             return None
-        model = self.model
-        operators = self._once("operators", lambda: operators_for(model, input_device(model), self.setup.prepack))
+        model, setup = self.model, self.setup
+        operators = self._once(
+            "operators", lambda: operators_for(model, input_device(model), setup.prepack, setup.graphs)
+        )
         return operators if operators is not None and operators.usable() else None
 
     def _layer_shapes(self) -> tuple[LayerShape | None, ...]:

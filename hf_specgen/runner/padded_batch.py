@@ -12,7 +12,6 @@ from torch import Tensor
 from ..core.tree import Tree
 from ..hf import generate_call
 from ..hf.config import attention_backend, attention_windows
-from ..hf.placement import input_device
 from ..utils.machine import send
 from .batch import Nodes, PassOutput, RectangularBatch, logit_columns
 from .padded_cache import Cursor, PaddedLayer
@@ -40,7 +39,6 @@ class PaddedBatch(RectangularBatch):
         batch = len(self.call.input_ids)
         self.cursor = Cursor([self._prefilled] * batch, batch)
         self._rows = list(range(batch))  # the batch's rows, in the order of the buffers
-        self._device = input_device(self.model)
 
         layer_windows = attention_windows(self.model)
         self._windows = dict(layer_windows)
@@ -57,7 +55,7 @@ class PaddedBatch(RectangularBatch):
         self._unmasked = None if mask is None else mask.bool().cpu().numpy()  # [batch, prefilled]
         last = kwargs["position_ids"][..., -1:]
         # A token's position is its column plus this. It has leading axes in some image-text models.
-        self._position_shift = (last.expand(*last.shape[:-2], batch, 1) + 1 - self._prefilled).to(self._device)
+        self._position_shift = (last.expand(*last.shape[:-2], batch, 1) + 1 - self._prefilled).to(self.device)
         self._inputs = {
             name: value
             for name, value in kwargs.items()
@@ -101,12 +99,12 @@ class PaddedBatch(RectangularBatch):
         masks = {kind: self._mask(one) for kind, one in plan.visible.items()}
         shift = self._position_shift
         if len(self._rows) > 1:
-            shift = shift[..., send(self._rows[: cursor.active], self._device), :]
+            shift = shift[..., send(self._rows[: cursor.active], self.device), :]
         inputs = {
             **self._inputs,
-            "input_ids": send(plan.tokens, self._device),
+            "input_ids": send(plan.tokens, self.device),
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
-            "position_ids": send(plan.positions, self._device) + shift,
+            "position_ids": send(plan.positions, self.device) + shift,
             self.call.cache_name: self._cache,
             "return_dict": True,
         }
@@ -118,7 +116,7 @@ class PaddedBatch(RectangularBatch):
         cursor = self.cursor
         cursor.index = None
         if cursor.shortest != cursor.longest:
-            cursor.index = (send(np.arange(cursor.active)[:, None], self._device), send(plan.columns, self._device))
+            cursor.index = (send(np.arange(cursor.active)[:, None], self.device), send(plan.columns, self.device))
         return plan
 
     def _visible(self, trees: Sequence[Tree], depths: Any, window: int | None) -> NDArray[np.bool_]:
@@ -142,7 +140,7 @@ class PaddedBatch(RectangularBatch):
         return visible
 
     def _mask(self, visible: NDArray[np.bool_]) -> Tensor:
-        mask, dtype = send(visible[:, None], self._device), self.model.dtype
+        mask, dtype = send(visible[:, None], self.device), self.model.dtype
         return (
             torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min) if self._additive else mask
         )
@@ -159,7 +157,7 @@ class PaddedBatch(RectangularBatch):
             if node != depth
         ]
         if moves:
-            rows, sources, places = send(np.array(moves).T, self._device)
+            rows, sources, places = send(np.array(moves).T, self.device)
             for layer in self.layers:
                 layer.move(rows, sources, places)
         for slot, path in enumerate(ordered):

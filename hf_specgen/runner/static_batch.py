@@ -58,7 +58,7 @@ class StaticBatch(PaddedBatch):
         order = np.maximum(np.arange(nodes - width, nodes), 0)  # padding repeats the first node
         columns = plan.columns[:, order]
         columns[:, : width - nodes] = self._columns - 1
-        cursor.index = (send(np.arange(rows)[:, None], self._device), send(columns, self._device))
+        cursor.index = (send(np.arange(rows)[:, None], self.device), send(columns, self.device))
 
         def spread(visible: NDArray[np.bool_]) -> NDArray[np.bool_]:
             whole, end = np.zeros((rows, width, self._columns), dtype=bool), cursor.longest + cursor.pending

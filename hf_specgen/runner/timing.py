@@ -71,6 +71,6 @@ def _attention_costs(model: Any) -> tuple[float, float]:
 def time_pass(batch: Batch, tokens: list[int]) -> float:
     start = perf_counter()
     batch.score({0: Tree.chain(tokens)})
-    seconds = perf_counter() - start
+    seconds = perf_counter() - start - batch.recording_seconds
     batch.commit({0: []})
     return seconds

@@ -45,8 +45,10 @@ def send(values: Any, device: torch.device) -> torch.Tensor:
 
 
 def wait_for(device: torch.device) -> None:
-    """Synchronises the device, so that a timing includes the work that is queued on it."""
-    if device.type != "cpu":
+    """Waits for the work that is queued on the device, so that a timing includes it."""
+    if device.type == "cuda":  # waiting for all streams would break a graph that another thread is recording
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 

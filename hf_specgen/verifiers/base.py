@@ -17,6 +17,11 @@ class Verifier(ABC):
     lossless = True
     draft_sampling: DraftSampling | None = None  # how drafts must be sampled; None if any drafts will do
 
+    @property
+    def runs_on_device(self) -> bool:
+        """Whether the device may choose the tokens: by the match rule, or by the `device_rule` of sampled drafts."""
+        return False
+
     def check(self, model: Any, draft_width: int | None) -> None:  # noqa: B027
         """Refuse a model, or a drafter with hidden states of this size, that it cannot serve."""
 
@@ -31,9 +36,11 @@ class Verifier(ABC):
     def verify(self, scored: Sequence[ScoredTree], sampler: Sampler) -> list[AcceptedPath]:
         """Emit at least one step through `sampler`, and go on for as long as every tree holds the emitted token."""
         paths = [AcceptedPath([], []) for _ in scored]
-        nodes = [0] * len(paths)
+        nodes, chosen = [0] * len(paths), scored[0].chosen  # the device chooses only for a lone sequence
         while True:
-            tokens = sampler.emit(self.choose(scored, nodes, sampler))
+            if chosen is not None and chosen[nodes[0]] < 0:
+                chosen = None  # for the further nodes too, since the host now takes over the random numbers
+            tokens = sampler.emit(self.choose(scored, nodes, sampler) if chosen is None else [chosen[nodes[0]]])
             children = []
             for one, path, node, token in zip(scored, paths, nodes, tokens, strict=True):
                 path.nodes.append(node)

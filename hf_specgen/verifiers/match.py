@@ -12,6 +12,10 @@ class MatchVerifier(Verifier):
     It takes the same random numbers for a token whatever was drafted, so a seed always gives the same text.
     """
 
+    @property
+    def runs_on_device(self) -> bool:
+        return True
+
     def choose(self, scored: Sequence[ScoredTree], nodes: list[int], sampler: Sampler) -> list[int]:
         if sampler.takes_argmax:
             tokens = [one.argmax[node] for one, node in zip(scored, nodes, strict=True)]

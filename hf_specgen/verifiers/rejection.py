@@ -4,9 +4,11 @@ import copy
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import torch
 from torch import Generator, Tensor
 
 from ..core import draft_sampling
+from ..core.device_drafts import SampledChildren
 from ..core.draft_sampling import DraftSampling, Scheme, children_with_probs
 from ..core.protocols import AcceptedPath, Sampler, ScoredTree
 from ..core.stats import Totals
@@ -29,11 +31,16 @@ class RejectionVerifier(Verifier):
         self.name, self.scheme, self._branches = name, scheme, branches
         self.watcher: Watcher | None = None  # for the benchmark, which compares these choices with the bound
 
+    @property
+    def runs_on_device(self) -> bool:
+        return type(self) is RejectionVerifier and self.watcher is None  # a subclass has another rule
+
     def for_call(self, call: Call, stats: Totals) -> Verifier:
         if not call.config.do_sample:
             return MatchVerifier()
-        own = copy.copy(self)
-        own.draft_sampling = DraftSampling(self.name, self.scheme, warpers_among(call.processors), self._branches)
+        own, warp = copy.copy(self), warpers_among(call.processors)
+        rule = reject_on_device if self.runs_on_device else None
+        own.draft_sampling = DraftSampling(self.name, self.scheme, warp, self._branches, device_rule=rule)
         return own
 
     def choose(self, scored: Sequence[ScoredTree], nodes: list[int], sampler: Sampler) -> list[int]:
@@ -85,6 +92,26 @@ def reject_in_turn(tree: Tree, node: int, target_probs: Tensor, generator: Gener
             return token
         residual, _ = _left_over(residual, draft_probs)
     return draft_sampling.categorical(residual, generator)
+
+
+def reject_on_device(
+    target_probs: Tensor, tokens: Tensor, children: SampledChildren, vocabulary_size: int
+) -> tuple[Tensor, Tensor]:
+    """`reject_in_turn` for all nodes at once, as a `DeviceRule`.
+
+    Children that were not sampled need no test: the final sample picks each of them just as often.
+    """
+    residual = target_probs / target_probs.sum(dim=-1, keepdim=True)
+    dense = residual.new_zeros((len(residual), vocabulary_size)).scatter_(1, children.candidates, children.probs)
+    draft_probs, accepted = dense.gather(1, tokens), torch.full_like(tokens[:, :1], -1)
+    for token, share, mass, uniform in zip(*(part.split(1, dim=1) for part in children[2:]), strict=True):
+        is_tested = (share > 0) & (accepted < 0)
+        wanted = (residual * (tokens == token)).sum(dim=-1, keepdim=True)
+        accepted = token.where(is_tested & (uniform * share < wanted * mass), accepted)
+        left = (residual - draft_probs / mass).clamp_(min=0)
+        total = left.sum(dim=-1, keepdim=True)
+        residual = (left / total).where(is_tested & (total > 0), residual)
+    return accepted[:, 0], residual
 
 
 def traverse(

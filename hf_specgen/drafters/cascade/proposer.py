@@ -19,8 +19,8 @@ from ..base import DraftOutput, DraftState
 from ..best_first import grow_tree
 from ..drafts import valid_logits
 from ..proposer import Proposer
-from ..retrieval.drafter import RetrievalState
 from ..retrieval.memory import RetrievalMemory
+from ..retrieval.state import RetrievalState
 from .estimates import Reliability, StepCost
 
 if TYPE_CHECKING:

@@ -10,9 +10,12 @@ from ...checkpoints.local_heads import LoadedHead
 from ...checkpoints.networks import COUNTS, with_network
 from ...core.tree import TokenPath
 from ...networks.dflash import DFlash
+from ...runner.replay import ReplayBatch
 from ..base import DraftOutput, Settings
+from ..device import DeviceSteps
 from ..dflash.drafter import Block, DFlashDrafter
 from .fusion import LongShortFusion, Schedule
+from .steps import DeLSSteps
 
 
 class DeLSDrafter(DFlashDrafter):
@@ -43,6 +46,9 @@ class DeLSDrafter(DFlashDrafter):
                 raise ValueError(
                     f"`{name}` has {count} values, and this drafter fuses {fused} drafts: give as many, or just one."
                 )
+
+    def device_steps(self, target: ReplayBatch) -> DeviceSteps | None:
+        return DeLSSteps.of(self, target)
 
     def _after(self, block: Block, paths: list[TokenPath]) -> DraftOutput:
         depths, known = [len(path) for path in paths], block.by_path

@@ -1,7 +1,7 @@
 """DeLS-Spec's logits processor, which also works in a plain `generate`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from ...checkpoints.local_heads import LoadedHead, load_local_head
+from ...hf.fingerprint import fingerprint, frozen
 from ...hf.pretrained import check_hub_options
 from ...networks.shared_embeddings import SharedEmbeddings, share_embeddings
 from ...utils.pickles import restore_attributes
@@ -79,12 +80,26 @@ class LongShortFusion(LogitsProcessor):
         """The head's state for each row of `tokens`, going on from `states` or starting afresh."""
         return self._head(self._head.embed(tokens.to(self._rows.device), self._shared), states)[:, -1]
 
-    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int]) -> Tensor:
-        """`depths` say how many tokens each row's head has read."""
-        alpha, beta = (
-            states.new_tensor([[values[min(depth, len(values)) - 1]] for depth in depths])
-            for values in (self.alpha, self.beta)
-        )
+    def step(self, tokens: Tensor, states: Tensor | None) -> Tensor:
+        """`read` for one token of each row."""
+        return self._head.step(self._head.embed(tokens, self._shared), states)
+
+    def on_device_of_model(self) -> Hashable:
+        """Follow the model if it has been moved. Returns what a CUDA graph freezes of this."""
+        device = self._shared.embedding.device
+        if self._rows.device != device:
+            self._head, self._rows, self._prior = self._head.to(device), self._rows.to(device), self._prior.to(device)
+        return fingerprint(self._head), frozen([self._rows, self._prior, self.alpha, self.beta])
+
+    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int] | int) -> Tensor:
+        """`depths` say how many tokens each row's head has read, or all of them."""
+
+        def weights(values: tuple[float, ...]) -> Tensor | float:
+            if isinstance(depths, int):
+                return values[min(depths, len(values)) - 1]
+            return states.new_tensor([[values[min(depth, len(values)) - 1]] for depth in depths])
+
+        alpha, beta = weights(self.alpha), weights(self.beta)
         correction = (alpha * self._head.features(states)) @ self._rows.T - beta * self._prior
         return scores + correction.to(scores.device)
 

@@ -10,9 +10,12 @@ from torch import Tensor
 from ...core.top_k import TopK
 from ...core.tree import TokenPath
 from ...networks.dflash import Blocks
+from ...runner.replay import ReplayBatch
 from ..base import DraftOutput
+from ..device import DeviceSteps
 from ..network.drafter import NetworkDrafter, NetworkState
 from ..network.output import NetworkOutput
+from .steps import DFlashSteps
 
 
 class DFlashDrafter(NetworkDrafter):
@@ -29,6 +32,9 @@ class DFlashDrafter(NetworkDrafter):
 
     def keys_values(self, network: Any, aux_states: Tensor, following: list[int], first: int) -> Tensor:
         return network.read(aux_states, first)
+
+    def device_steps(self, target: ReplayBatch) -> DeviceSteps | None:
+        return DFlashSteps.of(self, target)
 
     def next_logits(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
         if starting := [state for state, own in paths.items() if own == [()]]:

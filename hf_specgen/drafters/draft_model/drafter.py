@@ -13,13 +13,16 @@ from ...core.top_k import NO_TOKENS, TOP, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath
 from ...hf.config import position_limit
 from ...runner import Batch, Unsupported
+from ...runner.replay import ReplayBatch
 from ..base import DraftOutput, DraftState, Settings
 from ..best_first import Candidates
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
+from ..device import DeviceProposer
 from ..proposer import Proposer
 from .runner import DraftRow, DraftRunner
-from .vocabulary import Vocabulary
+from .steps import ModelSteps
+from .vocabulary import SharedVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
 EXCERPT_TOKENS = 128  # until a draft model has been right once, it reads only so much of the end of one text
@@ -48,7 +51,11 @@ class ModelDrafter(CascadeDrafter):
             )
 
     def proposer(self, target: Batch | None) -> Proposer:
-        return Proposer(self, target) if self._loaded_tables is None else super().proposer(target)
+        if self._loaded_tables is not None:
+            return super().proposer(target)
+        if isinstance(target, ReplayBatch) and isinstance(self.vocabulary, SharedVocabulary):
+            return DeviceProposer(self, target, ModelSteps(self.vocabulary.size, target, id(self.draft_model)))
+        return Proposer(self, target)
 
     def begin(self, request: DraftRequest) -> "ModelState":
         return ModelState(request, self)

@@ -12,6 +12,7 @@ from ...runner.batch import Nodes
 from .vocabulary import Vocabulary
 
 BACKLOG = 8  # unread tokens that a round's first pass takes along
+REPLAY_BACKLOG = 16  # the same inside a CUDA graph, which reads all accepted drafts again
 
 
 @dataclass(eq=False)
@@ -61,7 +62,8 @@ class DraftRunner:
             self.batch.commit(paths)
 
     def read_backlog(self) -> None:
-        behind = [row for row in self._rows if len(row.unread) > BACKLOG or self.batch.unread(row.key)]
+        most = REPLAY_BACKLOG if self.batch.replays else BACKLOG
+        behind = [row for row in self._rows if len(row.unread) > most or self.batch.unread(row.key)]
         self.batch.append({row.key: row.unread[:-1] for row in behind})
         for row in behind:
             del row.unread[:-1]

@@ -32,14 +32,18 @@ class SharedVocabulary(Vocabulary):
     def __init__(self, target_size: int, draft_size: int) -> None:
         self._size = min(target_size, draft_size)
 
+    @property
+    def size(self) -> int:
+        return self._size  # under this name in pickles
+
     def to_draft(self, token: int) -> list[int]:
-        return [token if 0 <= token < self._size else 0]
+        return [token if 0 <= token < self.size else 0]
 
     def to_target(self, token: int) -> int | None:
-        return token if token < self._size else None
+        return token if token < self.size else None
 
     def logits_for_target(self, logits: Tensor) -> Tensor:
-        return logits[:, : self._size]
+        return logits[:, : self.size]
 
 
 class TranslatedVocabulary(Vocabulary):

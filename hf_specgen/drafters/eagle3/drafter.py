@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from ...core.tree import TokenPath
+from ...runner.replay import ReplayBatch
 from ..base import DraftOutput
+from ..device import DeviceSteps
 from ..network.drafter import NetworkDrafter, NetworkState
+from .steps import Eagle3Steps
 
 
 class Eagle3Drafter(NetworkDrafter):
-    """EAGLE-3 (arXiv 2503.01840). Lossless. Its tree is grown best-first, not level by level as in the paper."""
+    """EAGLE-3 (arXiv 2503.01840). Lossless. On the host its tree grows best-first, not level by level."""
 
     method = "eagle3"
     max_depth = 8  # training unrolls seven steps after the first
@@ -20,6 +23,9 @@ class Eagle3Drafter(NetworkDrafter):
 
     def keys_values(self, network: Any, aux_states: Tensor, following: list[int], first: int) -> Tensor:
         return network.read(aux_states, torch.tensor(following, device=aux_states.device), first, self.shared)
+
+    def device_steps(self, target: ReplayBatch) -> DeviceSteps | None:
+        return Eagle3Steps.of(self, target)
 
     def next_logits(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
         outputs: dict[NetworkState, DraftOutput] = {}

@@ -9,8 +9,8 @@ from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import TOP, TopK
 from ...core.tree import Tree
 from ..best_first import grow_tree
-from ..retrieval.drafter import RetrievalState
 from ..retrieval.memory import PREDICTION_LENGTHS, RetrievalMemory
+from ..retrieval.state import RetrievalState
 from ..retrieval.tables import ContextTable, NGram, as_top_k, blend
 from ..retrieval.weights import Bucket, Sources
 

@@ -16,13 +16,18 @@ from ...core.top_k import NO_TOKENS
 from ...core.tree import TokenPath
 from ...hf.config import layer_count
 from ...networks.shared_embeddings import share_embeddings
+from ...runner import Batch
+from ...runner.replay import ReplayBatch
 from ...utils.pickles import restore_attributes
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Settings, check_retrieval
 from ..best_first import Candidates
-from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalState
+from ..device import DeviceProposer, DeviceSteps
+from ..proposer import Proposer
+from ..retrieval.drafter import DEFAULT_CAPACITY
 from ..retrieval.memory import RetrievalMemory
 from ..retrieval.merged import MergedRetrieval
+from ..retrieval.state import RetrievalState
 from ..retrieval.weights import MixtureWeights
 from .kv_cache import DraftKVCache
 from .output import NetworkOutput
@@ -95,6 +100,16 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     def begin(self, request: DraftRequest) -> "NetworkState":
         return NetworkState(request, self)
 
+    def proposer(self, target: Batch | None) -> Proposer:
+        """Retrieval's tables lie on the host, so a drafter that mixes them in drafts there."""
+        if isinstance(target, ReplayBatch) and self._tables is None and (steps := self.device_steps(target)):
+            return DeviceProposer(self, target, steps)
+        return Proposer(self, target)
+
+    def device_steps(self, target: ReplayBatch) -> DeviceSteps | None:
+        """Its steps in the form that a CUDA graph can hold, if it has one."""
+        return None
+
     def catch_up(self, states: Sequence["NetworkState"]) -> None:
         for state in states:
             state.read(more_than=BACKLOG)
@@ -123,7 +138,7 @@ class NetworkState(DraftState):
         self._drafter, memory = drafter, drafter.memory
         self.cache = DraftKVCache()
         self.scratch: Any = None  # what the drafter keeps between the steps of one round
-        self._unread: list[Tensor] = []  # the target's states, up to the token before the root
+        self.unread: list[Tensor] = []  # the target's states, up to the token before the root
         tables = memory.tables
         self._retrieval = None if tables is None else MergedRetrieval(RetrievalState(request, tables), memory.weights)
         # With a fixed budget only the order of the nodes matters, so the network's own probabilities do, as in DDTree.
@@ -134,18 +149,22 @@ class NetworkState(DraftState):
 
     def read(self, more_than: int = 0) -> None:
         """Add the target's unread states to the network's KV cache."""
-        if sum(map(len, self._unread)) <= more_than:
+        if sum(map(len, self.unread)) <= more_than:
             return
         drafter, cache = self._drafter, self.cache
-        states, self._unread = drafter.match_model(torch.cat(self._unread)), []
-        if not len(cache):  # there are no states for the tokens of a cache that came with the call
-            cache.first = cache.end = max(len(self.tokens) - 1 - len(states), 0)
-        following = ([0] * len(states) + self.tokens[-len(states) :])[-len(states) :]  # embeddings have no ids
+        states, self.unread = drafter.match_model(torch.cat(self.unread)), []
+        following = self.start_reading(len(states))
         with self.with_kernels(drafter.modules) as modules:
             for start in range(0, len(states), READ_TOGETHER):
                 part = slice(start, start + READ_TOGETHER)
                 cache.add(drafter.keys_values(modules.network, states[part], following[part], cache.end))
         cache.newest_aux_states = states[-1:].clone()
+
+    def start_reading(self, count: int) -> list[int]:
+        """Returns the token after each of so many unread states."""
+        if not len(self.cache):  # there are no states for the tokens of a cache that came with the call
+            self.cache.first = self.cache.end = max(len(self.tokens) - 1 - count, 0)
+        return ([0] * count + self.tokens[-count:])[-count:]  # embeddings have no ids
 
     def candidates(self, path: TokenPath) -> Candidates:
         predicted = self.predicted.get(path, NO_TOKENS)
@@ -159,6 +178,6 @@ class NetworkState(DraftState):
         elif self._rates is not None:
             self._rates.learn(self.predicted, result.tokens)
         if result.aux_states is not None:
-            self._unread.append(result.aux_states)
+            self.unread.append(result.aux_states)
             self.max_depth = self._drafter.max_depth
         self.scratch = None

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...runner.kv_pool import KVPool
+
 
 class DraftKVCache:
     """Keys and values, with tokens along the last axis but one. They are only ever added to."""
@@ -29,3 +31,24 @@ class DraftKVCache:
             self._buffer = grown
         self._buffer[..., held:needed, :] = new
         self.end = self.first + needed
+
+
+class PooledKVCache(DraftKVCache):
+    """The same in a region of a pool, where a CUDA graph can reach it."""
+
+    def __init__(self, pool: KVPool, key: int, has_layers: bool) -> None:
+        """`has_layers` says whether the network's keys and values have an axis for its layers."""
+        super().__init__()
+        self._pool, self.key, self._has_layers = pool, key, has_layers
+
+    @property
+    def keys_values(self) -> Tensor:
+        both = torch.cat(self._pool.view(self.key, range(self.first, self.end)), dim=1)
+        return both if self._has_layers else both[0]
+
+    def add(self, new: Tensor) -> None:
+        end = self.end + new.shape[-2]
+        self._pool.reserve({self.key: range(self.first, end)})
+        for place, states in zip(self._pool.view(self.key, range(self.end, end)), new.unbind(-4), strict=True):
+            place[:, 0] = states
+        self.end = end

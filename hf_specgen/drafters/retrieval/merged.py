@@ -6,7 +6,7 @@ from ...core.protocols import VerifyResult
 from ...core.top_k import TopK
 from ...core.tree import TokenPath
 from ..best_first import Candidates
-from .drafter import MOST_CHILDREN, RetrievalState
+from .state import MOST_CHILDREN, RetrievalState
 from .tables import as_top_k, blend
 from .weights import Bucket, MixtureWeights, Sources
 

@@ -1,1 +1,1 @@
-"""Tree attention for CUDA devices."""
+"""Kernels for CUDA devices."""

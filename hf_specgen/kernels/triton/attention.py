@@ -55,15 +55,15 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, softcap: float | None = None
 ) -> Tensor:
     """Takes [1, heads, queries or slots, size] that pass `fits`, and gives [1, queries, heads, size]."""
-    (_, heads, queries, size), key_heads, sequences = query.shape, key.shape[1], len(layout.spans)
-    fixed = constants(query.dtype, key_heads, heads // key_heads, size, layout.most_queries)
-    blocks = -(-layout.most_queries * fixed["group"] // fixed["query_block"])
-    wanted = -(-_programs_to_fill(query.device) // (sequences * key_heads * blocks))
-    splits = max(1, min(wanted, layout.most_slots // LEAST_SPLIT, MOST_SPLITS))
+    (_, heads, queries, size), key_heads, sequences = query.shape, key.shape[1], len(layout.span_table)
+    (most_queries, most_slots), group = layout.launch_sizes, heads // key_heads
+    fixed = constants(query.dtype, key_heads, group, size, queries // sequences)
+    blocks, all_blocks = (-(-count * group // fixed["query_block"]) for count in (most_queries, queries))
+    wanted = -(-_programs_to_fill(query.device) // (key_heads * max(sequences, all_blocks)))
+    splits = max(1, min(wanted, most_slots // LEAST_SPLIT, MOST_SPLITS))
     result = query.new_empty((1, queries, heads, size))
     partial = query.new_empty((queries, heads, splits, size + 1), dtype=torch.float32) if splits > 1 else result
-    on_device: Any = torch.cuda.device(query.device) if query.is_cuda else nullcontext()
-    with on_device:
+    with on_device_of(query):
         programs.attend[sequences * key_heads, blocks, splits](
             *(query, key, value, layout.entries, layout.span_table, result, partial),
             *query.stride()[1:3],
@@ -77,6 +77,11 @@ def attention(
         if splits > 1:
             programs.merge[(queries * heads,)](partial, result, splits, size, fixed["padded_size"], MOST_SPLITS)
     return result
+
+
+def on_device_of(tensor: Tensor) -> Any:
+    """Triton launches on the current device."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 @cache

@@ -1,52 +1,100 @@
-"""Offers the Triton kernel for flat passes, after checking it on first use."""
+"""Offers the Triton kernels to a view, each after its check on first use."""
 
-import logging
-from dataclasses import replace
-from functools import cache
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.layout import Layout
-from ...core.operators import Operators
-from ..samples import Heads, Sample, time_in_turns
-from . import attention
+from ...core.operators import Operators, Rotation
+from ..samples import Heads
+from . import attention, checks, pointwise
 
-logger = logging.getLogger(__name__)
-# Contexts, nodes and window: few queries and many, each with the context split and whole.
-CHECKED = (((700, 37), 40, 300), ((700,), 1, None), ((9,), 40, None), ((9,), 1, None))
-TIMED_CONTEXTS, TIMED_NODES = (1024, 8192), 16
+ACTIVATIONS = ("SiLU", "SiLUActivation", "GELUTanh")  # classes without settings that matter
 
 
 class TritonOperators(Operators):
+    fuses_rotation = True
+
+    def __init__(self, replayed: bool) -> None:
+        """`replayed` says whether they will run in CUDA graphs, where launching a kernel costs nothing."""
+        self._replayed = replayed
+
     def flat_attention(
         self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, softcap: float | None
     ) -> Tensor | None:
         kind = Heads(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3], softcap)
-        if not (attention.fits(query, key, value, layout) and passes_check(kind)):
+        if not (attention.fits(query, key, value, layout) and checks.attention_passes(kind, self._replayed)):
             return None
         return attention.attention(query, key, value, layout, scale, softcap)
 
+    def can_rotate(self, stock: Callable[..., Any], rotation: Rotation) -> bool:
+        query, key, cos, _ = rotation
+        if not pointwise.rotation_fits(rotation):
+            return False
+        kind = Heads(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3])
+        return checks.rotation_passes(stock, kind, cos.shape[2], self._replayed)
 
-@cache
-def passes_check(kind: Heads) -> bool:
-    try:
-        objection = _objection(kind)
-    except Exception as error:  # no C compiler for the launcher, too little shared memory, an old driver, ...
-        objection = f"it failed ({error})"
-    if objection:
-        logger.warning("The model's own attention runs instead of our Triton kernel, since %s.", objection)
-    return objection is None
+    def rotate_and_store(
+        self, rotation: Rotation, value: Tensor, query: Tensor, pool: tuple[Tensor, Tensor], slots: Tensor
+    ) -> None:
+        pointwise.rotate_and_store(rotation, value, query, pool, slots)
+
+    def forward_for(self, module: Any) -> Callable[..., Tensor] | None:
+        if not _is_simple_norm(module):
+            return None
+        kind, parameters = type(module), module._parameters
+        settings = {name: one for name, one in vars(module).items() if name[0] != "_" and not callable(one)}
+        epsilon = settings.get("variance_epsilon", settings.get("eps"))
+        if not isinstance(epsilon, float) or not all(isinstance(one, int | float | None) for one in settings.values()):
+            return None
+
+        def forward(hidden_states: Tensor) -> Tensor:
+            if pointwise.norm_fits(hidden_states, weight := parameters["weight"]):
+                like = Heads(weight.device, weight.dtype, 1, 1, len(weight))
+                if form := checks.norm_form(kind.forward, kind, tuple(settings.items()), epsilon, like, self._replayed):
+                    return pointwise.rms_norm(hidden_states, weight, epsilon, form)
+            return kind.forward(module, hidden_states)
+
+        return forward
+
+    def forward_over(self, module: Any, children: Mapping[str, Any]) -> Callable[..., Tensor] | None:
+        activation = children.get("act_fn")
+        if type(activation).__name__ not in ACTIVATIONS or not _is_gated_mlp(module) or _has_hooks(activation):
+            return None
+
+        def forward(x: Tensor) -> Tensor:
+            gate, up = children["gate_proj"](x), children["up_proj"](x)
+            if pointwise.gated_fits(gate, up):
+                like = Heads(gate.device, gate.dtype, 1, 1, 1)
+                if (gelu := checks.is_gelu(type(activation), like, self._replayed)) is not None:
+                    return children["down_proj"](pointwise.gated(gate, up, gelu))
+            return children["down_proj"](children["act_fn"](gate) * up)
+
+        return forward
 
 
-def _objection(kind: Heads) -> str | None:
-    for case in CHECKED:
-        sample = Sample.of(kind, *case)
-        exact = replace(sample, query=sample.query.float(), key=sample.key.float(), value=sample.value.float()).stock()
-        error = (sample.triton() - exact).abs().max().item()
-        if not error <= max(8 * torch.finfo(kind.dtype).eps, 1e-3):
-            return f"its results differ by up to {error:.2g}"
-    samples = (Sample.of(kind, [context], TIMED_NODES) for context in TIMED_CONTEXTS)
-    timings = [time_in_turns({"ours": sample.triton, "stock": sample.stock}, kind.device) for sample in samples]
-    ratio = sum(seconds["ours"] for seconds in timings) / sum(seconds["stock"] for seconds in timings)
-    return f"it takes {ratio:.2f} times as long" if ratio > 1 else None
+def _is_simple_norm(module: nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind.__name__.endswith("RMSNorm")
+        and kind.__module__.startswith("transformers.")
+        and list(module._parameters) == ["weight"]
+        and module._parameters["weight"] is not None
+        and not (module._buffers or module._modules)
+        and len(inspect.signature(kind.forward).parameters) == 2
+    )
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    """Transformers copies this code into most of its models' files."""
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    own, llama = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
+    names = ("down_proj", "act_fn", "gate_proj", "up_proj")
+    return own is not None and llama is not None and own.co_names == names and own.co_code == llama.co_code
+
+
+def _has_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -1,0 +1,128 @@
+"""Retrieval beside a GPU, which is idle for as long as the host drafts.
+
+So the tables learn from a round only during the next round's replay, and only the likeliest nodes of a tree mix all
+sources. The others take their children from the two best ones.
+"""
+
+from collections.abc import Iterator, Mapping
+from heapq import heappop, heappush
+
+from ...core.draft_budget import DraftBudget
+from ...core.protocols import DraftRequest, VerifyResult
+from ...core.top_k import NO_TOKENS, TopK
+from ...core.tree import Tree
+from ..proposer import Proposer
+from .memory import RetrievalMemory
+from .state import MATCH_NAMES, PREDICTION_NAMES, RetrievalState, prior_for
+from .tables import NGram
+
+FULL_MIXTURES = 4  # nodes of a tree
+RARE = 0.5
+LAZY = 0.5
+Children = Iterator[tuple[int, float]]
+
+
+class OverlappedState(RetrievalState):
+    most_rivals = 4
+
+    def __init__(self, request: DraftRequest, memory: RetrievalMemory) -> None:
+        super().__init__(request, memory)
+        self._deferred: tuple[VerifyResult, NGram, bool] | None = None
+        self._weights: dict[tuple[int, int], tuple[float, float]] = {}  # of predictions and of matches, by bucket
+        self._fresh = {}
+
+    def learn(self, result: VerifyResult) -> None:
+        self.learn_deferred()
+        is_brief = len(result.tree) == 1 and self._lacks_long_match()
+        self._deferred = result, self.tail, is_brief
+        self._hints |= {} if is_brief else self._hints_from(result)
+
+    def learn_deferred(self) -> None:
+        if (deferred := self._deferred) is not None:
+            self._deferred = None
+            self._fill_tables(*deferred)
+            self._hints = {tail: self._hints[tail]} if (tail := self.tail) in self._hints else {}
+            self._weights = {bucket: self._weigh(*bucket) for bucket in self._weights}
+
+    def close(self) -> None:
+        self.learn_deferred()
+
+    def tree(self, budget: DraftBudget) -> Tree:
+        """The search of `BestFirst` with a frontier of one node, written out for speed."""
+        self.min_prob = budget.min_probs[0]
+        tree, contexts = Tree.root(self.tokens[-1]), [self.tail]
+        tokens, parents, depths, chances = tree.tokens, tree.parents, tree.depths, tree.chances
+        most_depth, end_tokens, branches = budget.depth, budget.end_tokens, budget.branches
+        waiting: list[tuple[float, int, int, Children]] = []  # the best child that each node has left
+        children, node, mixtures = iter(self.candidates(())), 0, 1
+        for least in budget.min_probs:
+            for token, probability in children:
+                heappush(waiting, (-chances[node] * probability, node, token, children))
+                break
+            if not waiting or -waiting[0][0] <= least:
+                break
+            key, parent, token, siblings = heappop(waiting)
+            for sibling, probability in siblings if branches else ():
+                heappush(waiting, (-chances[parent] * probability, parent, sibling, siblings))
+                break
+            node, depth, context = node + 1, depths[parent] + 1, (*contexts[parent], token)
+            tokens.append(token)
+            parents.append(parent)
+            depths.append(depth)
+            chances.append(-key)
+            contexts.append(context)
+            if depth >= most_depth or token in end_tokens:
+                children = iter(())
+            elif mixtures < FULL_MIXTURES:
+                children, mixtures = iter(self._after(context)), mixtures + 1
+            else:
+                children = self._quickly_after(context)
+        return tree
+
+    def _quickly_after(self, context: NGram) -> Children:
+        """The longest prediction, with the first token of the longest match merged in."""
+        memory = self._memory
+        predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)
+        bucket = len(predicted), len(continued)
+        if bucket not in self._weights:
+            self._weights[bucket] = self._weigh(*bucket)
+        weight, match_weight = self._weights[bucket]
+        tokens, probabilities = predicted[-1] if predicted else self._fallback(context)
+        match, chance = (continued[-1][0][0], match_weight * continued[-1][1][0]) if continued else (-1, 0.0)
+        if match in tokens:
+            chance += weight * probabilities[tokens.index(match)]
+        for token, probability in zip(tokens, probabilities):  # noqa: B905, as the argument takes time
+            if chance >= weight * probability and chance:
+                yield match, min(chance, 1.0)
+                chance = 0.0
+            if token != match:
+                yield token, weight * probability
+        if chance:
+            yield match, min(chance, 1.0)
+
+    def _fallback(self, context: NGram) -> TopK:
+        length, warmed = self._memory.warmed.longest_match(context)
+        return warmed if length else self._memory.frequent.prediction
+
+    def _weigh(self, predictions: int, matches: int) -> tuple[float, float]:
+        """The longest of each kind stands in for the shorter ones too, so it gets their weights."""
+        names = [*PREDICTION_NAMES[:predictions], *MATCH_NAMES[:matches], "frequent"]
+        weighed = self._memory.weights.weigh(
+            (predictions, matches), dict.fromkeys(names, NO_TOKENS), prior_for(predictions, matches)
+        )
+        weights = [weight for weight, _ in weighed]
+        return min(sum(weights[:predictions]) or weights[-1], 1.0), sum(weights[predictions:-1])
+
+
+class OverlappedProposer(Proposer):
+    states: dict[int, OverlappedState]
+
+    def add(self, key: int, request: DraftRequest) -> None:
+        self.states[key] = OverlappedState(request, self.drafter.memory)
+
+    def propose(self, budgets: Mapping[int, DraftBudget]) -> dict[int, Tree | Exception]:
+        return {key: self.states[key].tree(budget) for key, budget in budgets.items()}
+
+    def learn_deferred(self) -> None:
+        for state in self.states.values():
+            state.learn_deferred()
