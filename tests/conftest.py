@@ -11,6 +11,7 @@ from hf_specgen.core.cost import PassCost
 from hf_specgen.engine.scheduler import MeasuredScheduler, Timing
 from hf_specgen.runner import ModelRunner
 
+from .support.stand_in import standing_in
 from .support.tiny import tiny_model
 
 settings.register_profile(
@@ -26,7 +27,7 @@ torch.set_num_threads(1)  # two workers share the machine, and tiny models gain 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--drafter", action="append", help="run the contract only with this one of `DRAFTERS`")
+    parser.addoption("--drafter", action="append", help="run every contract case with this drafter, or 'all'")
 
 
 def pytest_configure(config):
@@ -72,6 +73,13 @@ def saved_llama(tmp_path_factory, llama, tokenizer):
     llama.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def stand_in():
+    """Rounds are recorded and replayed, as on a GPU."""
+    with standing_in() as api:
+        yield api
 
 
 @pytest.fixture

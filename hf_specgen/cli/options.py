@@ -55,10 +55,11 @@ def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -
     add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
     add("--shape", default="tree", choices=["tree", "chain"], help="the shape of the drafts (default: tree)")
     add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
+    add("--no-graphs", dest="graphs", action="store_false", help="on a GPU, do not replay passes as CUDA graphs")
 
 
 def drafter_options(options: argparse.Namespace) -> dict[str, Any]:
-    chosen = {name: getattr(options, name) for name in ("budget", "shape", "kernels", "prepack")}
+    chosen = {name: getattr(options, name) for name in ("budget", "shape", "kernels", "prepack", "graphs")}
     Settings(**chosen)  # validates the options before a model is downloaded
     return chosen
 
@@ -118,10 +119,10 @@ def _quantization(options: argparse.Namespace) -> Any:
 
 
 def load(source: str, dtype: Any, device: str | None, **placing: Any) -> tuple[Any, Any]:
-    return load_model(source, dtype=dtype, device=_device(device), **placing), load_tokenizer(source)
+    return load_model(source, dtype=dtype, device=choose_device(device), **placing), load_tokenizer(source)
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     if name is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

@@ -110,6 +110,10 @@ class ModelRunner:
         return self._kept.nbytes
 
     @property
+    def graph_count(self) -> int:
+        return self._kept.graph_count
+
+    @property
     def has_cpu_kernels(self) -> bool:
         return input_device(self.model).type == "cpu" and self._operators() is not None
 

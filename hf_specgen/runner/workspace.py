@@ -47,6 +47,10 @@ class Workspaces:
     def nbytes(self) -> int:
         return sum(workspace.nbytes for workspace in self._idle)
 
+    @property
+    def graph_count(self) -> int:
+        return sum(len(workspace.graphs or ()) for workspace in self._idle)
+
     def take(self, shapes: Shapes) -> Workspace:
         with self._lock:
             # The others are from before the model was cast or moved.

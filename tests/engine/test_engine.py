@@ -14,7 +14,7 @@ from hf_specgen import NextTokenDrafter, load_drafter
 from hf_specgen.api.engines import open_engine
 from hf_specgen.drafters.custom import our_drafter
 from hf_specgen.engine import Sampler, Sequence
-from hf_specgen.runner import ModelRunner, Unsupported, kv_pool
+from hf_specgen.runner import ModelRunner, Unsupported, workspace
 from hf_specgen.verifiers.match import MatchVerifier
 
 from ..support.networks import network_drafter
@@ -170,19 +170,19 @@ def test_a_model_that_needs_padding_has_no_open_engine():
 
 
 def test_buffers_are_kept_between_calls_until_they_are_released(monkeypatch):
-    model, allocations, allocate = tiny_model(), [], kv_pool.KVPool._allocate
+    model, allocations, allocate = tiny_model(), [], workspace.KVPool._allocate
     draft = copy.deepcopy(model)
     drafter, runners = load_drafter(model, draft, budget=4), [ModelRunner.of(one) for one in (model, draft)]
     options = {**random_prompts([12, 30]), "max_new_tokens": 9}
     expected = model.generate(**options, assistant_model=drafter)
     assert all(runner.kept_bytes > 0 for runner in runners)
-    monkeypatch.setattr(kv_pool.KVPool, "_allocate", lambda *own: allocations.append(own[1]) or allocate(*own))
+    monkeypatch.setattr(workspace.KVPool, "_allocate", lambda *own: allocations.append(own[1]) or allocate(*own))
     assert torch.equal(model.generate(**options, assistant_model=drafter), expected)
     assert not allocations
 
     drafter.release()
     assert [runner.kept_bytes for runner in runners] == [0, 0]
-    monkeypatch.setattr(kv_pool, "KEPT_BYTES", 1000)
+    monkeypatch.setattr(workspace, "KEPT_BYTES", 1000)
     assert torch.equal(model.generate(**options, assistant_model=drafter), expected)
     assert allocations
     assert [runner.kept_bytes for runner in runners] == [0, 0]

@@ -101,9 +101,9 @@ def test_fixed_shapes_with_sliding_windows(uncompiled, kind, cache):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs():
+def test_the_compilers_cuda_graphs():
     model, prompt = tiny_model().cuda(), {name: value.cuda() for name, value in random_prompts().items()}
-    expected, drafter = model.generate(**prompt, max_new_tokens=40), load_drafter(model, budget=8)
+    expected, drafter = model.generate(**prompt, max_new_tokens=40), load_drafter(model, budget=8, graphs=False)
     counters = torch._dynamo.utils.counters
     counters.clear()
     for _ in range(3):

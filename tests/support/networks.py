@@ -1,5 +1,7 @@
 """Random drafting networks for the tiny models."""
 
+from dataclasses import replace
+
 import torch
 
 from hf_specgen.checkpoints.local_heads import LoadedHead
@@ -36,16 +38,16 @@ def _with_tokens(kind, config, tokens, seed):
     return network
 
 
-def random_dflash(tokens=None, size=VOCABULARY, seed=0, **changes):
+def random_dflash(tokens=None, size=VOCABULARY, seed=0, layer=LAYER, **changes):
     """`tokens` are its draft vocabulary."""
     fields = {"taps": [1, 3], "block_size": 5, "mask_token": 3, "windows": [None, None], **changes}
-    config = DFlashConfig(LAYER, VocabularyConfig(size, len(tokens) if tokens else None), **fields)
+    config = DFlashConfig(layer, VocabularyConfig(size, len(tokens) if tokens else None), **fields)
     return _with_tokens(DFlash, config, tokens, seed)
 
 
-def random_eagle3(tokens=None, size=VOCABULARY, taps=(0, 2, 3)):
+def random_eagle3(tokens=None, size=VOCABULARY, taps=(0, 2, 3), layer=LAYER):
     vocabulary = VocabularyConfig(size, len(tokens) if tokens else None, own_head=True)
-    return _with_tokens(Eagle3, Eagle3Config(LAYER, vocabulary, list(taps), WIDTH), tokens, 0)
+    return _with_tokens(Eagle3, Eagle3Config(layer, vocabulary, list(taps), WIDTH), tokens, 0)
 
 
 def random_head(size=VOCABULARY):
@@ -53,11 +55,12 @@ def random_head(size=VOCABULARY):
     return LoadedHead(network, torch.arange(size) * 7 % 50)
 
 
-def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, **settings):
+def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, head_dim=LAYER.head_dim, **settings):
+    layer = replace(LAYER, head_dim=head_dim)
     size, settings = len(model.get_output_embeddings().weight), Settings(**settings)
     if method == "eagle3":
-        return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps), retrieval=retrieval)
-    network = random_dflash(tokens, size, taps=list(taps))
+        return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps, layer), retrieval=retrieval)
+    network = random_dflash(tokens, size, layer=layer, taps=list(taps))
     if method == "dflash":
         return DFlashDrafter(model, settings, network, retrieval=retrieval)
     return DeLSDrafter(model, settings, network, random_head(size), retrieval=retrieval)

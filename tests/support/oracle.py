@@ -8,6 +8,7 @@ import torch
 
 import hf_specgen
 from hf_specgen.hf.config import layer_count
+from hf_specgen.hf.placement import generating_model
 
 from .networks import Tips, network_drafter
 from .releases import CACHE
@@ -56,9 +57,9 @@ NETWORKS = ("dflash", "dels-retrieval", "eagle3")
 
 
 class Oracle:
-    def __init__(self, drafter_name, plain_outputs=None):
+    def __init__(self, drafter_name, plain_outputs=None, stand_in=None):
         """`plain_outputs` are shared with the oracles that make the same calls with other drafters."""
-        self.name, self._calls = drafter_name, itertools.count()
+        self.name, self._calls, self._stand_in = drafter_name, itertools.count(), stand_in
         self._plain_outputs = {} if plain_outputs is None else plain_outputs
 
     def check(self, model, arguments, *, accepts=True, fallback=None, generate=None, **more):
@@ -97,11 +98,20 @@ class Oracle:
             assert_same_output(output, plain, padding=padding)
         stats = output.speculation
         assert (stats.fallback, stats.lossless) == (None, True)
+        if self._stand_in is not None:
+            self._check_replays(drafter.runner_for(generating_model(model)), stats)
+            accepts = accepts and self.name not in NETWORKS  # on the device they get no tips
         if self.name == "useless":
             assert stats.accepted == 0 or len(texts) > 1  # padding is drafted by the engine itself
         elif accepts:
             assert stats.accepted > 0
         return output
+
+    def _check_replays(self, runner, stats):
+        """A fault in a graph would only make the call run eagerly, so that has to be ruled out."""
+        reasons = runner.refusals.reasons
+        assert not [reason for reason in reasons if reason.startswith(("recording failed", "a replay gave"))]
+        assert self._stand_in.counts["replays"] or reasons or stats.passes == 1 or runner.setup.compiled
 
 
 def left_padding(mask):

@@ -16,9 +16,8 @@ from .memory import RetrievalMemory
 from .state import MATCH_NAMES, PREDICTION_NAMES, RetrievalState, prior_for
 from .tables import NGram
 
+MODE = 1
 FULL_MIXTURES = 4  # nodes of a tree
-RARE = 0.5
-LAZY = 0.5
 Children = Iterator[tuple[int, float]]
 
 
@@ -29,17 +28,19 @@ class OverlappedState(RetrievalState):
         super().__init__(request, memory)
         self._deferred: tuple[VerifyResult, NGram, bool] | None = None
         self._weights: dict[tuple[int, int], tuple[float, float]] = {}  # of predictions and of matches, by bucket
-        self._fresh = {}
+        self._newest: dict[int, int] = {}  # by token: its likeliest node in the round that is not learned yet
 
     def learn(self, result: VerifyResult) -> None:
         self.learn_deferred()
         is_brief = len(result.tree) == 1 and self._lacks_long_match()
         self._deferred = result, self.tail, is_brief
+        self._newest = dict(zip(reversed(result.tree.tokens), reversed(range(len(result.tree))), strict=True))
+        self._newest.update((result.tree.tokens[node], node) for node in result.path)
         self._hints |= {} if is_brief else self._hints_from(result)
 
     def learn_deferred(self) -> None:
         if (deferred := self._deferred) is not None:
-            self._deferred = None
+            self._deferred, self._newest = None, {}
             self._fill_tables(*deferred)
             self._hints = {tail: self._hints[tail]} if (tail := self.tail) in self._hints else {}
             self._weights = {bucket: self._weigh(*bucket) for bucket in self._weights}
@@ -82,7 +83,7 @@ class OverlappedState(RetrievalState):
     def _quickly_after(self, context: NGram) -> Children:
         """The longest prediction, with the first token of the longest match merged in."""
         memory = self._memory
-        predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)
+        predicted, continued = self._predictions(context), memory.continuations.matches(context)
         bucket = len(predicted), len(continued)
         if bucket not in self._weights:
             self._weights[bucket] = self._weigh(*bucket)
@@ -99,6 +100,13 @@ class OverlappedState(RetrievalState):
                 yield token, weight * probability
         if chance:
             yield match, min(chance, 1.0)
+
+    def _predictions(self, context: NGram) -> list[TopK]:
+        """Those of the last pass are worth most, so they are looked up where they lie."""
+        found = self._memory.predictions.matches(context)
+        if MODE and len(found) < MODE and (node := self._newest.get(context[-1])) is not None and self._deferred:
+            return [*found[:-1], self._deferred[0].top_k[node]]
+        return found
 
     def _fallback(self, context: NGram) -> TopK:
         length, warmed = self._memory.warmed.longest_match(context)

@@ -1,7 +1,7 @@
 """One sequence's candidates from the tables, and what it adds to them."""
 
 from ...core.protocols import DraftRequest, VerifyResult
-from ...core.top_k import TOP
+from ...core.top_k import TOP, TopK
 from ...core.tree import TokenPath
 from ..base import DraftState
 from .memory import LONGEST, PREDICTION_LENGTHS, RetrievalMemory
@@ -69,10 +69,13 @@ class RetrievalState(DraftState):
             self._memory.continuations.add(tuple(text[max(0, index - LONGEST) : index]), ((text[index],), (1.0,)))
         self._memory.frequent.add(text[start:])
 
+    def _predictions(self, context: NGram) -> list[TopK]:
+        return self._memory.predictions.matches(context)
+
     def _sources(self, context: NGram) -> tuple[Bucket, Sources, float]:
         """A node's bucket, its sources of candidates, and the prior probability that one of them is right."""
         memory = self._memory
-        predicted, continued = memory.predictions.matches(context), memory.continuations.matches(context)
+        predicted, continued = self._predictions(context), memory.continuations.matches(context)
         sources = dict(zip(PREDICTION_NAMES, predicted, strict=False))
         sources.update(zip(MATCH_NAMES, reversed(continued), strict=False))
         sources["frequent"] = memory.frequent.prediction

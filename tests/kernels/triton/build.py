@@ -5,7 +5,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from hf_specgen.kernels.triton import attention, programs
+from hf_specgen.kernels.triton import attention, pointwise_programs, programs
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 SHARED_MEMORY = 99 * 1024
@@ -40,3 +40,11 @@ if __name__ == "__main__":
             assert ("mma" in code) == (dtype != torch.float32)  # tensor cores, which would round float32
         constants = {"size": 80, "padded_size": 128, "most_splits": attention.MOST_SPLITS}
         build(programs.merge, capability, {"partial": "*fp32", "result": "*bf16"}, constants)
+        for name in ("bf16", "fp32"):
+            tensors = "inputs weight result gate up query key value cosines sines new_query keys values".split()
+            types = dict.fromkeys(tensors, f"*{name}") | {"slots": "*i64", "epsilon": "fp32"}
+            constants = {"size": 5120, "block": 8192, "offset": 1.0, "rounds": name == "bf16"}
+            build(pointwise_programs.rms_norm, capability, types, constants)
+            build(pointwise_programs.gated, capability, types, {"block": 1024, "gelu": name == "bf16"})
+            constants = {"heads": 32, "size": 80, "rotary": 40, "block": 128}
+            build(pointwise_programs.rotate_and_store, capability, types, constants)

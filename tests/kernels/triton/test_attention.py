@@ -69,12 +69,13 @@ def test_inputs_that_the_kernel_cannot_read_are_refused(device):
         assert not attention.fits(*bad, sample.layout)
 
 
-def test_it_compiles_for_ampere_and_hopper(tmp_path):
+@pytest.mark.slow
+def test_all_kernels_compile_for_ampere_and_hopper(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.kernels.triton.build"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 4
+    assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 10
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

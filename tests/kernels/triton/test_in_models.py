@@ -5,8 +5,9 @@ pytest.importorskip("triton")
 
 from hf_specgen import load_drafter
 from hf_specgen.kernels.samples import Heads
-from hf_specgen.kernels.triton import attention, operators
+from hf_specgen.kernels.triton import attention, checks, operators
 from hf_specgen.runner import model_runner
+from hf_specgen.utils import cuda_graphs
 
 from ...support.oracle import Oracle
 from ...support.tiny import random_prompts, tiny_model
@@ -18,8 +19,10 @@ SMALL = {"num_hidden_layers": 2, "head_dim": 64, "num_attention_heads": 2, "num_
 def launches(monkeypatch, device):
     """Puts the kernel into models on any device, unchecked, and notes the sequences of each launch."""
     seen, launch = [], attention.attention
-    monkeypatch.setattr(model_runner, "operators_for", lambda *_: operators.TritonOperators())
-    monkeypatch.setattr(operators, "passes_check", lambda _: True)
+    monkeypatch.setattr(model_runner, "operators_for", lambda *_: operators.TritonOperators(replayed=False))
+    monkeypatch.setattr(checks, "attention_passes", lambda *_: True)
+    monkeypatch.setattr(checks, "_check_time", lambda *_: None)
+    monkeypatch.setattr(cuda_graphs, "graph_api", lambda _: None)  # a replay would launch it unseen
     monkeypatch.setattr(attention, "attention", lambda *given: seen.append(given[3].spans) or launch(*given))
     return seen
 
@@ -77,19 +80,19 @@ def test_anything_else_goes_to_sdpa(launches, device):
 def test_the_check_on_first_use(device, monkeypatch, caplog, fault, seconds, warning):
     launch, state = attention.attention, torch.get_rng_state()
     monkeypatch.setattr(attention, "attention", lambda *arguments: fault(launch(*arguments)))
-    monkeypatch.setattr(operators, "time_in_turns", lambda *_: {"ours": seconds, "stock": 1.0})
-    operators.passes_check.cache_clear()
+    monkeypatch.setattr(checks, "time_in_turns", lambda *_, **__: {"ours": seconds, "stock": 1.0})
+    checks.attention_passes.cache_clear()
     for _ in range(2):
-        assert operators.passes_check(Heads(device, torch.float32, 1, 1, 64)) == (warning is None)
-    operators.passes_check.cache_clear()
+        assert checks.attention_passes(Heads(device, torch.float32, 1, 1, 64), True) == (warning is None)
+    checks.attention_passes.cache_clear()
     assert [warning in message for message in caplog.messages] == ([] if warning is None else [True])
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.gpu
 def test_it_is_chosen_on_cuda_and_passes_its_check(device, monkeypatch):
-    monkeypatch.setattr(operators, "time_in_turns", lambda *_: {"ours": 0.5, "stock": 1.0})
-    operators.passes_check.cache_clear()
+    monkeypatch.setattr(checks, "time_in_turns", lambda *_, **__: {"ours": 0.5, "stock": 1.0})
+    checks.attention_passes.cache_clear()
     Oracle("retrieval").check(tiny_model(**SMALL).to(device), prompts_on(device, [14, 5]))
-    assert operators.passes_check.cache_info().currsize == 1
-    assert all(operators.passes_check(Heads(device, dtype, 32, 8, 128)) for dtype in attention.DTYPES)
+    assert checks.attention_passes.cache_info().currsize == 1
+    assert all(checks.attention_passes(Heads(device, dtype, 32, 8, 128), True) for dtype in attention.DTYPES)

@@ -1,0 +1,1 @@
+"""Checks and times every fast path on this machine."""
