@@ -1,6 +1,6 @@
 """What a drafter and a model's runner know of each other when trees are built inside the round's CUDA graph."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -53,10 +53,11 @@ class Prepared(NamedTuple):
 class DeviceDrafts(Protocol):
     """One round's drafts for some sequences. Until the round has run, their trees only stand for a size."""
 
-    keys: Sequence[int]  # one for each row
-    depths: Sequence[int]  # that each row's tree can reach
+    keys: list[int]  # one for each row
+    depths: list[int]  # that each row's tree can reach
     nodes: int  # of each row
     rule: DeviceRule | None
+    refuse: Callable[[str], None]  # told why `build` could not be recorded, so that the host drafts from now on
 
     def prepare(self, trees: Mapping[int, Tree], buffer: Buffer) -> Prepared: ...
 
@@ -64,6 +65,3 @@ class DeviceDrafts(Protocol):
         """This is recorded. It may run several times, and must give the same result each time."""
 
     def finish(self, downloads: Arrays) -> dict[int, Tree]: ...
-
-    def refuse(self, reason: str) -> None:
-        """`build` could not be recorded, so the host has to draft from now on."""

@@ -13,7 +13,7 @@ _IGNORED = {*vars(nn.Module()), "_output_capturing_hooks_installed", "rope_delta
 
 def fingerprint(root: nn.Module) -> int:
     """It also covers private settings, such as which of PEFT's adapters is active, and at what scale."""
-    found: list[Hashable] = []
+    found: list[Any] = []
     for module in root.modules():
         state = vars(module)
         found += [frozen(one) for name, one in state.items() if name not in _IGNORED and not callable(one)]

@@ -19,14 +19,15 @@ ROTATE = "apply_rotary_pos_emb"
 
 def defer_rotations(view: Any) -> None:
     for module in view.modules():
-        forward = inspect.unwrap(type(module).forward, stop=lambda one: not _only_warns(one))
+        forward = inspect.unwrap(type(module).forward, stop=lambda one: not _can_be_skipped(one))
         if "forward" not in vars(module) and inspect.isfunction(forward) and _stores_at_once(forward.__code__):
             vars(module)["forward"] = partial(_call, _with_deferred_rotation(forward), weakref.ref(module))
 
 
-def _only_warns(wrapper: Any) -> bool:
-    """Such a wrapper renames deprecated arguments, which a model's own layers do not use."""
-    return getattr(wrapper, "__globals__", {}).get("__name__") == "transformers.utils.deprecation"
+def _can_be_skipped(wrapper: Any) -> bool:
+    """These rename deprecated arguments, which a model's own layers do not use, or pick a Hub kernel for rotating."""
+    origin = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return origin == "transformers.utils.deprecation" or origin.startswith("kernels.")
 
 
 @cache

@@ -25,12 +25,16 @@ class Transfer:
                 for (name, one), start in zip(like.items(), starts, strict=True)
             }
 
-        self.tensors = views(self._device)
+        self.tensors, self._uploaded = views(self._device), dict[str, object]()
         self.arrays: Arrays = {name: view.numpy() for name, view in views(self._host).items()}
 
     def upload(self, arrays: Arrays) -> None:
+        """An array that was given the last time is taken to be unchanged."""
+        before, self._uploaded = self._uploaded, {}  # in case of an interruption
         for name, array in arrays.items():
-            self.arrays[name][...] = array
+            if array is not before.get(name):
+                self.arrays[name][...] = array
+        self._uploaded = dict(arrays)
         self._device.copy_(self._host, non_blocking=True)
 
     def download(self) -> None:

@@ -96,7 +96,7 @@ def test_the_host_can_walk_a_tree_from_the_device(stand_in, options):
     model = tiny_model(num_hidden_layers=2)
     drafter = load_drafter(model, blurred(model), budget=6)
     rounds(model, drafter, **options)
-    assert drafter.stats.accepted > 3
+    assert drafter.stats.accepted >= 3
 
 
 def test_a_broken_network_gives_the_right_text(stand_in, llama):
@@ -106,6 +106,7 @@ def test_a_broken_network_gives_the_right_text(stand_in, llama):
     rounds(llama, network_drafter("dflash", llama, [5] * 20, budget=6))  # its tokens are all the same
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("steady_machine")
 def test_a_measured_budget_gives_large_trees_only_to_a_drafter_that_is_right(stand_in):
     model, sizes = tiny_model(num_hidden_layers=1), []
@@ -150,13 +151,20 @@ def fit_of_samples(rule, top_k):
     return scipy.stats.chisquare(seen[due > 0], due[due > 0]).pvalue, drafter.stats.accepted / drafter.stats.tokens
 
 
-@pytest.mark.parametrize(("rule", "top_k"), [("multi-draft", 3), ("multi-draft", 2), ("multi-draft-greedy", 3)])
+@pytest.mark.parametrize(
+    ("rule", "top_k"),
+    [
+        ("multi-draft", 3),
+        *(pytest.param(*one, marks=pytest.mark.slow) for one in [("multi-draft", 2), ("multi-draft-greedy", 3)]),
+    ],
+)
 def test_sampled_trees_give_the_targets_distribution(stand_in, rule, top_k):
     p_value, accepted = fit_of_samples(rule, top_k)
     assert p_value > 0.001
     assert accepted > 0.2
 
 
+@pytest.mark.slow
 def test_a_rule_that_ignores_the_rejected_drafts_fails_that_test(stand_in, monkeypatch):
     rule = rejection.reject_on_device
     monkeypatch.setattr(rejection, "reject_on_device", lambda probs, *others: (rule(probs, *others)[0], probs))

@@ -11,9 +11,12 @@ from hf_specgen.core.protocols import DraftRequest, VerifyResult
 from hf_specgen.core.top_k import top_k_of
 from hf_specgen.core.tree import Tree
 from hf_specgen.drafters.best_first import grow_tree
+from hf_specgen.drafters.retrieval.memory import RetrievalMemory
+from hf_specgen.drafters.retrieval.overlapped import OverlappedState
+from hf_specgen.drafters.retrieval.state import RetrievalState
 from hf_specgen.drafters.retrieval.weights import MixtureWeights
 
-from ..support.tiny import random_prompts
+from ..support.tiny import random_prompts, tiny_model
 
 
 def peaked(*tokens):
@@ -100,3 +103,41 @@ def test_when_only_sure_drafts_are_scored_it_looks_only_for_long_matches(llama):
             assert len(drafter.memory.predictions) == 0
     assert [len(tree) for tree in trees[:3]] == [1, 1, 1]
     assert trees[-1].tokens[:2] == [22, 23]
+
+
+def test_beside_graphs_it_learns_during_the_next_replay_and_loses_nothing(stand_in, monkeypatch):
+    model, options = tiny_model(num_hidden_layers=2), {**random_prompts(), "max_new_tokens": 30}
+    drafter, events, fill = load_drafter(model, budget=16), [], OverlappedState._fill_tables
+    model.generate(**options, assistant_model=load_drafter(model, budget=16))  # records the graphs
+
+    def watched(state, result, *others):
+        events.append((result, stand_in.counts["replays"] - stand_in.counts["waits"]))
+        fill(state, result, *others)
+
+    monkeypatch.setattr(OverlappedState, "_fill_tables", watched)
+    stand_in.counts.clear()
+    text = model.generate(**options, assistant_model=drafter)[0].tolist()
+    assert [in_flight for _, in_flight in events] == [1] * (drafter.stats.passes - 1) + [0]
+
+    plain = RetrievalState(DraftRequest(text[:12]), RetrievalMemory(100_000))
+    for result, _ in events:
+        plain.observe(result)
+    for table in RetrievalMemory.tables:
+        assert getattr(drafter.memory, table).entries() == getattr(plain._memory, table).entries()
+    again = model.generate(**options, assistant_model=drafter, return_dict_in_generate=True)
+    assert again.speculation.tokens_per_pass > 4
+
+
+@pytest.mark.parametrize("branches", [True, False])
+@pytest.mark.parametrize("least", [0.0, 0.05])
+def test_its_quick_search_finds_the_best_tree(llama, branches, least):
+    drafter = load_drafter(llama, budget=16)
+    text = llama.generate(**random_prompts(), max_new_tokens=40, assistant_model=drafter)[0].tolist()
+    state = OverlappedState(DraftRequest(text[:20]), drafter.memory)
+    budget = DraftBudget([least] * 16, 6, branches, frozenset(text[23:24]))
+    found = state.tree(budget)
+    expected = grow_tree(
+        text[19], lambda path: state._quickly_after((*state.tail, *path)) if path else state.candidates(()), budget
+    )
+    assert (found.tokens, found.parents, found.depths) == (expected.tokens, expected.parents, expected.depths)
+    assert found.follow(text[20:])[1:]

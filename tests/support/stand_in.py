@@ -16,8 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hf_specgen import load_drafter
 from hf_specgen.runner import graphs, model_runner
 from hf_specgen.utils import cuda_graphs
+
+from .tiny import random_prompts, tiny_model
 
 aten = torch.ops.aten
 READS = {"cpu", "numpy", "tolist", "item", "equal", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
@@ -222,3 +225,16 @@ def _record_triton(patch):
     patch.setattr(model_runner, "operators_for", lambda *_: operators.TritonOperators(replayed=True))
     patch.setattr(checks, "attention_passes", lambda *_: True)  # it takes a minute in the interpreter
     patch.setattr(checks, "_check_time", lambda *_: None)
+
+
+def operators_for_32_layers(**options):
+    """In the graph of a Llama's round, from those of one and two layers: the interpreter needs minutes for 32."""
+    counts = []
+    for layers in (1, 2):
+        with standing_in(triton=True) as stand_in:
+            heads = {"head_dim": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+            model = tiny_model(num_hidden_layers=layers, vocab_size=512, **heads)
+            drafter = load_drafter(model, budget=4)
+            model.generate(**random_prompts([2]), max_new_tokens=3, assistant_model=drafter, **options)
+            counts.append(max(map(len, stand_in.operators)))
+    return counts[0] + 31 * (counts[1] - counts[0])

@@ -1,7 +1,7 @@
 """A draft model inside the target's CUDA graph."""
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from ...core.device_drafts import Buffer, Prepared, Tensors
 from ...core.fixed_layout import MaskSize, own_bits
 from ...hf.config import position_limit
+from ...runner.kv_pool import KVPool
 from ...runner.replay import ReplayBatch
 from ..device import DeviceSteps, Plan, Prediction, Steps
 from ..device.slots import Levels, plan_rows
@@ -53,7 +54,9 @@ class ModelSteps(DeviceSteps):
     def run(self, inputs: Tensors, plan: Plan, mask_size: MaskSize) -> Steps:
         """The first step reads the unread tokens as a chain, the last of which is the root."""
         batch, (length, count), tokens = self._batch, inputs["draft context"].T[:2], inputs["draft context"][:, 2:]
-        slots = {pool: inputs[f"draft slots {index}"].unbind(1) for index, pool in enumerate(batch.pools)}
+        slots: dict[KVPool, Any] = {
+            pool: inputs[f"draft slots {index}"].unbind(1) for index, pool in enumerate(batch.pools)
+        }
         last_position, steps = position_limit(batch.model) - 1, torch.arange(tokens.shape[1], device=tokens.device)
         chain = inputs["level bits"][:1, None, : len(steps)].cumsum(dim=2)
         plans = {pool: plan_rows(own, 0, steps, chain, pool.shape.window, mask_size) for pool, own in slots.items()}

@@ -1,7 +1,7 @@
 """Retrieval beside a GPU, which is idle for as long as the host drafts.
 
-So the tables learn from a round only during the next round's replay, and only the likeliest nodes of a tree mix all
-sources. The others take their children from the two best ones.
+So the tables learn from a round only during the next round's replay, and only a tree's root mixes all sources.
+The other nodes take their children from the two best ones.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,9 +16,10 @@ from .memory import RetrievalMemory
 from .state import MATCH_NAMES, PREDICTION_NAMES, RetrievalState, prior_for
 from .tables import NGram
 
-MODE = 1
-FULL_MIXTURES = 4  # nodes of a tree
+# Few children of a tree's later nodes would be likely enough, so none are looked up, except along a confident run.
+LEAST_EXPANDED, EXPANDED_SHARE, CONFIDENT = 16, 0.25, 0.5
 Children = Iterator[tuple[int, float]]
+_NO_CHILDREN: Children = iter(())
 
 
 class OverlappedState(RetrievalState):
@@ -51,11 +52,12 @@ class OverlappedState(RetrievalState):
     def tree(self, budget: DraftBudget) -> Tree:
         """The search of `BestFirst` with a frontier of one node, written out for speed."""
         self.min_prob = budget.min_probs[0]
-        tree, contexts = Tree.root(self.tokens[-1]), [self.tail]
+        tree, contexts = Tree.root(self.tokens[-1]), {0: self.tail}
         tokens, parents, depths, chances = tree.tokens, tree.parents, tree.depths, tree.chances
         most_depth, end_tokens, branches = budget.depth, budget.end_tokens, budget.branches
         waiting: list[tuple[float, int, int, Children]] = []  # the best child that each node has left
-        children, node, mixtures = iter(self.candidates(())), 0, 1
+        children, node = iter(self.candidates(())), 0
+        expanded = max(LEAST_EXPANDED, EXPANDED_SHARE * budget.max_nodes)
         for least in budget.min_probs:
             for token, probability in children:
                 heappush(waiting, (-chances[node] * probability, node, token, children))
@@ -66,18 +68,20 @@ class OverlappedState(RetrievalState):
             for sibling, probability in siblings if branches else ():
                 heappush(waiting, (-chances[parent] * probability, parent, sibling, siblings))
                 break
-            node, depth, context = node + 1, depths[parent] + 1, (*contexts[parent], token)
+            node, depth = node + 1, depths[parent] + 1
             tokens.append(token)
             parents.append(parent)
             depths.append(depth)
             chances.append(-key)
-            contexts.append(context)
-            if depth >= most_depth or token in end_tokens:
-                children = iter(())
-            elif mixtures < FULL_MIXTURES:
-                children, mixtures = iter(self._after(context)), mixtures + 1
+            if (
+                depth < most_depth
+                and token not in end_tokens
+                and (node < expanded or -key > CONFIDENT * chances[parent])
+            ):
+                contexts[node] = (*contexts[parent], token)
+                children = self._quickly_after(contexts[node])
             else:
-                children = self._quickly_after(context)
+                children = _NO_CHILDREN
         return tree
 
     def _quickly_after(self, context: NGram) -> Children:
@@ -102,10 +106,10 @@ class OverlappedState(RetrievalState):
             yield match, min(chance, 1.0)
 
     def _predictions(self, context: NGram) -> list[TopK]:
-        """Those of the last pass are worth most, so they are looked up where they lie."""
+        """The last pass is not in the tables yet. Unless they have a longer match, it is read where it lies."""
         found = self._memory.predictions.matches(context)
-        if MODE and len(found) < MODE and (node := self._newest.get(context[-1])) is not None and self._deferred:
-            return [*found[:-1], self._deferred[0].top_k[node]]
+        if len(found) < 2 and self._deferred and (node := self._newest.get(context[-1])) is not None:
+            return [self._deferred[0].top_k[node]]
         return found
 
     def _fallback(self, context: NGram) -> TopK:

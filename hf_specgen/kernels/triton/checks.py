@@ -80,7 +80,8 @@ def norm_form(
     """Every model has its own class of RMS norm. This finds the form of our kernel that reproduces it, if any."""
 
     def check() -> NormForm | None:
-        normal, module = _normal(like.device, like.dtype), object.__new__(kind)
+        normal = _normal(like.device, like.dtype)
+        module: Any = object.__new__(kind)
         weight, inputs = normal(like.size), normal(1, TOKENS, like.size) + 1
         inputs[0, 0] *= epsilon**0.5  # so that a wrong epsilon shows
         vars(module).update(vars(nn.Module()), **dict(settings), weight=weight)

@@ -44,7 +44,8 @@ class TritonOperators(Operators):
     def forward_for(self, module: Any) -> Callable[..., Tensor] | None:
         if not _is_simple_norm(module):
             return None
-        kind, parameters = type(module), module._parameters
+        kind: Any = type(module)
+        parameters = module._parameters
         settings = {name: one for name, one in vars(module).items() if name[0] != "_" and not callable(one)}
         epsilon = settings.get("variance_epsilon", settings.get("eps"))
         if not isinstance(epsilon, float) or not all(isinstance(one, int | float | None) for one in settings.values()):
@@ -60,15 +61,15 @@ class TritonOperators(Operators):
         return forward
 
     def forward_over(self, module: Any, children: Mapping[str, Any]) -> Callable[..., Tensor] | None:
-        activation = children.get("act_fn")
-        if type(activation).__name__ not in ACTIVATIONS or not _is_gated_mlp(module) or _has_hooks(activation):
+        activation: Any = type(children.get("act_fn"))
+        if activation.__name__ not in ACTIVATIONS or not _is_gated_mlp(module) or _has_hooks(children["act_fn"]):
             return None
 
         def forward(x: Tensor) -> Tensor:
             gate, up = children["gate_proj"](x), children["up_proj"](x)
             if pointwise.gated_fits(gate, up):
                 like = Heads(gate.device, gate.dtype, 1, 1, 1)
-                if (gelu := checks.is_gelu(type(activation), like, self._replayed)) is not None:
+                if (gelu := checks.is_gelu(activation, like, self._replayed)) is not None:
                     return children["down_proj"](pointwise.gated(gate, up, gelu))
             return children["down_proj"](children["act_fn"](gate) * up)
 

@@ -1,6 +1,7 @@
 """A flat batch whose rounds are replays of CUDA graphs."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -101,24 +102,26 @@ class ReplayBatch(FlatBatch):
             self.refusals.fail(self._code, reason)
 
     def _replay(self, trees: Mapping[int, Tree], work: RoundWork) -> dict[int, ScoredTree]:
-        graphs, drafts, tokens = self._workspace.graphs, work.drafts, sum(map(len, trees.values()))
+        graphs, drafts, sizes = self._workspace.graphs, work.drafts, tuple(map(len, trees.values()))
         assert graphs is not None
-        round_ = PaddedRound(trees, next(width for width in WIDTHS if width >= tokens))
+        round_ = PaddedRound.of(tuple(trees), sizes, WIDTHS[bisect_left(WIDTHS, sum(sizes))])
         lengths = [self.length(key) for key in trees]
         self.reserve({key: length + count for key, length, count in zip(trees, lengths, round_.counts, strict=True)})
-        graphs.follow((self.frozen, [pool.address for pool in self.pools]))
+        graphs.follow((self.frozen, *[pool.address for pool in self.pools]))
 
         drafted = () if drafts is None else drafts.keys
         samplers = {key: one for key, one in work.samplers.items() if key in drafted or _can_walk(trees[key])}
-        arrays = round_.tree_arrays([key in samplers for key in trees], drafts)
+        arrays = round_.tree_arrays(trees, [key not in samplers for key in trees], drafts)
         arrays["positions"] = np.concatenate([np.atleast_1d(self.position(key)) for key in trees], -1)[..., round_.rows]
         for index, pool in enumerate(self.pools):
             arrays[f"slots {index}"], arrays[f"spans {index}"] = round_.pool_arrays(pool, lengths)
         prepared = None if drafts is None else drafts.prepare(trees, graphs.buffer)
         arrays |= prepared.arrays if prepared else {}
-        noise, count = self._prepare_sampling(round_, samplers, drafts, arrays)
+        depths = {key: max(tree.depths) for key, tree in trees.items()}
+        depths |= zip(drafts.keys, drafts.depths, strict=True) if drafts else ()
+        noise, count = self._prepare_sampling(round_, depths, samplers, arrays)
 
-        largest = max(map(len, trees.values()))
+        largest = max(sizes)
         mask_size = MaskSize.holding(largest, max(max(lengths) + largest, prepared.most_slots if prepared else 0))
         aux = self._aux and (*self._aux.indices, self._aux.last_index)
         key = (aux, noise is not None and noise.shape, count, prepared and prepared.frozen)
@@ -129,7 +132,7 @@ class ReplayBatch(FlatBatch):
         return self._scored(round_, {**trees, **(drafts.finish(results) if drafts else {})}, samplers, results, kept)
 
     def _prepare_sampling(
-        self, round_: PaddedRound, samplers: Mapping[int, Sampler], drafts: DeviceDrafts | None, arrays: Arrays
+        self, round_: PaddedRound, depths: Mapping[int, int], samplers: Mapping[int, Sampler], arrays: Arrays
     ) -> tuple[Tensor | None, int]:
         """Adds its inputs to `arrays`. Returns the noise, and how many tokens have to be sorted."""
         warps = {key: sampler.warp for key, sampler in samplers.items() if sampler.warp is not None}
@@ -137,13 +140,11 @@ class ReplayBatch(FlatBatch):
             return None, 0
         assert self._workspace.graphs is not None
         noise = self._workspace.graphs.buffer("noise", (round_.width, self.logit_count), torch.float32)
-        depths = {} if drafts is None else dict(zip(drafts.keys, drafts.depths, strict=True))
         for key in warps:  # a tree has more nodes than depth, so its own rows are enough
-            tree = round_.trees[key]
-            samplers[key].draw_noise(noise[round_.slices[key]][: depths.get(key, max(tree.depths)) + 1])
+            samplers[key].draw_noise(noise[round_.slices[key]][: depths[key] + 1])
         count = sorted_tokens(list(warps.values()), self.logit_count)
-        arrays["warps"] = warp_table([warps.get(key, Warp()) for key in round_.trees], count)[round_.rows]
-        arrays["samples"] = round_.per_token([key in warps for key in round_.trees])
+        arrays["warps"] = warp_table([warps.get(key, Warp()) for key in round_.keys], count)[round_.rows]
+        arrays["samples"] = round_.per_token([key in warps for key in round_.keys])
         return noise, count
 
     def _scored(
@@ -154,12 +155,12 @@ class ReplayBatch(FlatBatch):
         results: Arrays,
         kept: Tensors,
     ) -> dict[int, ScoredTree]:
-        tokens, top_k, probs = results["tokens"].tolist(), results["top-k"].copy(), np.fmax(results["probabilities"], 0)
+        tokens, top_k, probs = results["tokens"].tolist(), results["top-k"].copy(), results["probabilities"].copy()
         aux_states = kept["auxiliary states"].clone() if "auxiliary states" in kept else None  # a drafter keeps these
-        scored = {}
+        scored, rejected = {}, results["paths"].tolist()
         for key, place in round_.slices.items():
             is_sampled = key in samplers and samplers[key].warp is not None
-            self._walked[key] = np.flatnonzero(~results["paths"][place]).tolist()
+            self._walked[key] = [node for node, is_rejected in enumerate(rejected[place]) if not is_rejected]
             scored[key] = ScoredTree(
                 key,
                 trees[key],

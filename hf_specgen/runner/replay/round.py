@@ -42,8 +42,8 @@ class DeviceRound:
             pool.copy_slots(roots.where(rejected, slots), roots.where(rejected, roots + table[DEPTHS]))
 
         values, tokens = logits.topk(min(POOL, logits.shape[1]))
-        probs = values.softmax(dim=-1, dtype=torch.float32)
-        downloaded |= {"tokens": chosen, "paths": rejected, "top-k": tokens[:, :TOP], "probabilities": probs[:, :TOP]}
+        probs = values.softmax(dim=-1, dtype=torch.float32)[:, :TOP].nan_to_num()
+        downloaded |= {"tokens": chosen, "paths": rejected, "top-k": tokens[:, :TOP], "probabilities": probs}
         return Outputs(downloaded, kept)
 
     def _trees(self, inputs: Tensors) -> tuple[Tensor, SampledChildren | None, Tensors]:

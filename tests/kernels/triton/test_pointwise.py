@@ -111,7 +111,8 @@ def check_one_pass(model, launches, device):
     ],
 )
 def test_they_replace_only_what_they_reproduce(launches, device, kind, unused):
-    assert check_one_pass(tiny_model(kind, num_hidden_layers=1), launches, device) == CHECKS.keys() - set(unused)
+    model = tiny_model(kind, **({} if kind == "gpt2" else {"num_hidden_layers": 1, "layer_types": ["full_attention"]}))
+    assert check_one_pass(model, launches, device) == CHECKS.keys() - set(unused)
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_specgen import load_drafter
+from hf_specgen.core import fixed_layout
 from hf_specgen.engine import Engine
 from hf_specgen.runner import ModelRunner, graphs
 from hf_specgen.runner.replay import batch as replay_batch
@@ -21,7 +22,7 @@ from hf_specgen.runner.replay.round import DeviceRound
 from ...support.networks import network_drafter
 from ...support.oracle import assert_same_output, blurred
 from ...support.scripted import ScriptedDrafter
-from ...support.stand_in import READS, standing_in
+from ...support.stand_in import READS, operators_for_32_layers, standing_in
 from ...support.tiny import random_prompts, tiny_model
 
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
@@ -133,15 +134,15 @@ def test_without_our_attention_a_long_context_gets_a_larger_mask(stand_in):
     assert stand_in.counts["recordings"] == 2
 
 
-@pytest.mark.parametrize(
-    "name", ["scripted", *(pytest.param(one, marks=pytest.mark.slow) for one in ("dflash", "eagle3"))]
-)
-def test_with_our_kernels_no_context_needs_another_graph(name):
+@pytest.mark.parametrize("name", ["scripted", "dflash", "eagle3"])
+@pytest.mark.slow
+def test_with_our_kernels_no_context_needs_another_graph(monkeypatch, name):
     pytest.importorskip("triton")
+    monkeypatch.setattr(fixed_layout, "LEAST_MASKED_SLOTS", 1)  # a mask would now be too small for the longer prompt
     with standing_in(triton=True) as stand_in:
-        model = tiny_model(num_hidden_layers=1, max_position_embeddings=2048, **FOR_TRITON)
+        model = tiny_model(num_hidden_layers=1, **FOR_TRITON)
         drafter = None if name == "scripted" else network_drafter(name, model, taps=[1], budget=4, head_dim=64)
-        for seed, lengths in enumerate([[5], [530], [7, 3, 5]][: 2 if drafter else 3]):
+        for seed, lengths in enumerate([[5], [70], [7, 3, 5]][: 2 if drafter else 3]):
             texts = model.generate(**random_prompts(lengths, seed), max_new_tokens=6)[:, -6:].tolist()
             stats = check(model, drafter or ScriptedDrafter(model, texts, budget=4), lengths, seed, max_new_tokens=6)
             assert stats.accepted > 0 or drafter
@@ -156,14 +157,7 @@ def test_with_our_kernels_no_context_needs_another_graph(name):
 @pytest.mark.parametrize("options", [{}, SAMPLED])
 def test_a_round_of_32_layers_has_at_most_550_operators(options):
     pytest.importorskip("triton")
-    with standing_in(triton=True) as stand_in:
-        model = tiny_model(num_hidden_layers=32, vocab_size=512, **FOR_TRITON)
-        model.generate(
-            **random_prompts([1]), max_new_tokens=2, assistant_model=load_drafter(model, budget=1), **options
-        )
-        (operators,) = stand_in.operators
-        print(len(operators), Counter(operators))
-        assert 32 * 15 < len(operators) <= 550
+    assert 32 * 15 < operators_for_32_layers(**options) <= 550
 
 
 def test_graphs_follow_the_weights(stand_in):
