@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 import transformers
-import transformers.initialization
 from torch import nn
+from transformers.initialization import no_init_weights
 
 from ...checkpoints.local_heads import LoadedHead
 from ...networks.dflash import DFlash, DFlashConfig
@@ -40,7 +40,7 @@ def parameter_count(shape: str) -> int:
 
 
 def random_model(shape: str, device: torch.device, dtype: torch.dtype, window: int | None = None) -> Any:
-    with torch.device(device), transformers.initialization.no_init_weights():
+    with torch.device(device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config_of(shape, window), dtype=dtype)
     model.tie_weights()
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)

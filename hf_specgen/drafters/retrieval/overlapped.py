@@ -17,7 +17,7 @@ from .state import MATCH_NAMES, PREDICTION_NAMES, RetrievalState, prior_for
 from .tables import NGram
 
 # Few children of a tree's later nodes would be likely enough, so none are looked up, except along a confident run.
-LEAST_EXPANDED, EXPANDED_SHARE, CONFIDENT = 16, 0.25, 0.5
+LEAST_EXPANDED, EXPANDED_SHARE, CONFIDENT = 16, 0.3, 0.3
 Children = Iterator[tuple[int, float]]
 _NO_CHILDREN: Children = iter(())
 
