@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.device_drafts import Arrays, Buffer, DeviceRule, DeviceTrees, Prepared, Tensors
+from ...core.device_drafts import Arrays, Buffer, DeviceDrafts, DeviceRule, DeviceTrees, Prepared, Tensors
 from ...core.draft_budget import DraftBudget
 from ...core.fixed_layout import MaskSize
 from ...core.tree import Tree
 from .steps import DeviceSteps, Plan
 
 
-class Drafts(ABC):
-    """A `DeviceDrafts`."""
-
+class Drafts(DeviceDrafts, ABC):
     rule: DeviceRule | None = None
 
     def __init__(
