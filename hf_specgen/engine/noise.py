@@ -4,12 +4,10 @@ Each token gets the very numbers that `torch.multinomial` would draw for it. Tho
 reach are handed back to the generator, so a seed gives the same text, and the same state, as in plain sampling.
 """
 
-import threading
-
 import torch
 from torch import Generator, Tensor
 
-_one_at_a_time = threading.Lock()  # or handing back could undo another thread's draws from the global generator
+from ..utils.cuda_graphs import generator_lock
 
 
 class Noise:
@@ -30,7 +28,7 @@ class Noise:
         """Fills [tokens, vocabulary] with exponential noise."""
         self.hand_back()
         generator, self.used = self.generator, 0
-        with _one_at_a_time:
+        with generator_lock:
             self._states = [generator.get_state()]
             for row in rows:
                 row.exponential_(generator=generator)
@@ -40,6 +38,6 @@ class Noise:
         """Unless someone else has drawn since: then the unused numbers are simply dropped."""
         states, self._states = self._states, []
         if self.used + 1 < len(states):
-            with _one_at_a_time:
+            with generator_lock:
                 if bytes(self.generator.get_state().numpy()) == bytes(states[-1].numpy()):
                     self.generator.set_state(states[self.used])

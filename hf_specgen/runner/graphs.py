@@ -87,7 +87,10 @@ class Graphs:
             size, memory = math.prod(shape), self._memory.get((name, dtype))
             with outside_inference_mode():
                 if memory is None or len(memory) < size:
-                    memory = self._memory[name, dtype] = torch.ones(size, dtype=dtype, device=self.device)
+                    try:
+                        memory = self._memory[name, dtype] = torch.ones(size, dtype=dtype, device=self.device)
+                    except torch.OutOfMemoryError as error:
+                        raise NotRecorded(_reason_for(error)) from error
                 found = self._buffers[name, shape, dtype] = memory[:size].view(shape)
         return found
 

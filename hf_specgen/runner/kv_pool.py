@@ -99,7 +99,10 @@ class KVPool:
         self.regions = {}  # so that an interruption leaves no region whose keys are half moved
         size, end = old_buffers[0].shape[3], max(region.slots.stop for region in regions.values())
         if end > size:
-            self._allocate(max(end, int(size * self._growth)))
+            try:
+                self._allocate(max(end, int(size * self._growth)))
+            except torch.OutOfMemoryError:
+                self._allocate(end)
             if len(regions) > len(grown):
                 for buffer, old_buffer in zip(self.buffers, old_buffers, strict=True):
                     buffer[..., :size, :] = old_buffer

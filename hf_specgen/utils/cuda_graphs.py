@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 _one_at_a_time = threading.Lock()  # PyTorch allows one recording in a process
+# Held while the default generator's state is swapped or rewound, and by our own draws that this could undo.
+generator_lock = threading.Lock()
 _failed: list[Any] = []  # after a failed recording, PyTorch's allocator may still point to the graph
 
 
@@ -69,19 +71,22 @@ class Recorder:
         # PyTorch bars the default generator's state from all threads while it records, and for good if that fails.
         # Our graphs draw no random numbers, so it is shown a copy.
         generator = self._cuda.default_generators[self._cuda.current_device()]
-        state = generator.graphsafe_get_state()
-        generator.graphsafe_set_state(generator.clone_state())
-        try:
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-        finally:
-            generator.graphsafe_set_state(state)
+        with generator_lock:
+            state = generator.graphsafe_get_state()
+            generator.graphsafe_set_state(generator.clone_state())
+            try:
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            finally:
+                generator.graphsafe_set_state(state)
 
     def _abandon(self, graph: Any) -> None:
-        _failed.append(graph)
-        with suppress(RuntimeError):
+        """After a lack of memory or an interrupt, the recording ends normally. A kept graph would pin its pool."""
+        try:
             graph.capture_end()
-        with suppress(RuntimeError):  # some releases leave the allocator in recording mode
-            self._cuda.memory._cuda_endAllocateToPool(self._cuda.current_device(), self._pool)
+        except RuntimeError:
+            _failed.append(graph)
+            with suppress(RuntimeError):  # some releases leave the allocator in recording mode
+                self._cuda.memory._cuda_endAllocateToPool(self._cuda.current_device(), self._pool)
 
 
 @contextmanager

@@ -44,5 +44,7 @@ def _waits(operator: Any, args: Any, kwargs: Any) -> bool:
     if operator.overloadpacket in _INDEXING:  # only a mask has to be counted, and not even that to fill in a constant
         has_mask = any(index is not None and index.dtype == torch.bool for index in args[1])
         return has_mask and (operator.overloadpacket is aten.index or args[2].ndim > 0)
+    if operator.overloadpacket is aten._grouped_mm and args[0].is_cuda:  # its fallback reads the groups' sizes
+        return args[0].dtype != torch.bfloat16 or torch.cuda.get_device_capability(args[0].device)[0] not in (9, 10)
     has_unknown_shape = torch.Tag.dynamic_output_shape in operator.tags and kwargs.get("output_size") is None
     return has_unknown_shape or torch.Tag.data_dependent_output in operator.tags

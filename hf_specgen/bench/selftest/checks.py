@@ -15,6 +15,7 @@ from ...drafters.base import Drafter, Settings
 from ...drafters.dels import DeLSDrafter
 from ...drafters.dflash import DFlashDrafter
 from ...drafters.eagle3 import Eagle3Drafter
+from ...kernels.samples import Heads
 from ...utils.cuda_graphs import has_graphs
 from . import models
 from .steps import Failure, Skip
@@ -57,6 +58,7 @@ def all_checks(device: torch.device) -> dict[str, Callable[[], str]]:
         "EAGLE-3": partial(check, "eagle3", budget=NETWORK_BUDGET),
         "ECHO": partial(check, "echo"),
         "graphs beside other threads": partial(beside_another_thread, device),
+        "the Triton kernel for rotary embeddings": partial(rotary_kernel, device),
         "bfloat16": partial(check, dtype=torch.bfloat16),
         "float16": partial(check, dtype=torch.float16),
         "a 4-bit copy": partial(check, "self"),
@@ -132,6 +134,20 @@ def beside_another_thread(device: torch.device) -> str:
     if errors:
         raise Failure(f"the other thread met {errors[0]}")
     return found
+
+
+def rotary_kernel(device: torch.device) -> str:
+    """A call takes a mismatch for another kind of rotation and logs nothing, so this tries a kind that must match."""
+    if device.type != "cuda" or find_spec("triton") is None:
+        raise Skip("it needs CUDA and the `triton` extra")
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    from ...kernels.triton.checks import rotation_passes
+
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        if not rotation_passes(apply_rotary_pos_emb, Heads(device, dtype, 32, 8, 128), 128, True):
+            raise Failure(f"it is not used in {dtype}")
+    return "it agrees with Llama's"
 
 
 def _prompts(lengths: tuple[int, ...], device: torch.device) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ...core.draft_sampling import DraftSampling
 from ...core.fixed_layout import MaskSize, split_into_words, words_for
 from ...core.tree import Tree
 from ...runner.flat_pass import ancestor_bits
+from ...utils.cuda_graphs import generator_lock
 from ..acceptance import RankRates
 from .drafts import Drafts
 from .steps import Plan
@@ -52,8 +53,9 @@ class SampledDrafts(Drafts):
         self._sorted = sorted_tokens(warps, plan.logit_count)
         shape = (plan.rows, sum(plan.frontiers), (self._sorted or plan.logit_count) + plan.children)
         self._noise = buffer("draft noise", shape, torch.float32)
-        for own, state in zip(self._noise, self.states, strict=False):
-            own.exponential_(generator=state.request.generator)
+        with generator_lock:
+            for own, state in zip(self._noise, self.states, strict=False):
+                own.exponential_(generator=state.request.generator)
         if plan.rows > len(trees):  # padding must write the same keys as the row that it repeats
             self._noise[len(trees) :] = self._noise[len(trees) - 1]
         shapes = self.padded([self._shape_arrays(tree) for tree in trees])

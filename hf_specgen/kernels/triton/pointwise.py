@@ -12,6 +12,8 @@ from .attention import DTYPES, on_device_of
 
 MOST_CHANNELS = 32768  # a norm holds a whole row in registers
 GATED_BLOCK = 1024
+# A fused multiply-add would skip a rounding that the model's own operators make.
+ROTATION_OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
 
 
 class NormForm(NamedTuple):
@@ -86,7 +88,7 @@ def rotate_and_store(
             *(query, key, value, cos.contiguous(), sin.contiguous(), slots, new_query, keys, values),
             *(stride for one in (query, key, value) for stride in one.stride()[1:3]),
             *(tokens * size, keys.shape[2] * size, heads, size, cos.shape[2], padded(size)),
-            num_warps=1,
+            **ROTATION_OPTIONS,
         )
 
 

@@ -4,6 +4,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class ReplayBatch(FlatBatch):
         matmul = torch.backends.cuda.matmul
         precision = getattr(matmul, "fp32_precision", None) or matmul.allow_tf32
         self.frozen = (code, fingerprint(self.call.model), precision)  # all of the model that a graph depends on
+        # If a weight is replaced while this batch is open, its graphs must not read freed memory.
+        self._weights = [one.detach() for one in chain(self.call.model.parameters(), self.call.model.buffers())]
         self.logit_count = 0  # of a token, as the last eager pass showed; a config may name another number
         self._walked: dict[int, list[int]] = {}  # the paths whose keys the last replay has moved
         if self._workspace.graphs is None:

@@ -17,11 +17,15 @@ class Refusals:
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
         self.failed: dict[Hashable, str] = {}  # by the model's code, or by a kind of drafts
-        self.reasons: list[str] = []  # all that have been logged
+        self._logged: list[tuple[str | None, str]] = []
+
+    @property
+    def reasons(self) -> list[str]:
+        return [reason for _, reason in self._logged]
 
     def note(self, reason: str, subject: str | None = None) -> None:
-        if reason not in self.reasons:
-            self.reasons.append(reason)
+        if (subject, reason) not in self._logged:
+            self._logged.append((subject, reason))
             logger.warning("%s runs without CUDA graphs, since %s.", subject or f"This {self._model_name}", reason)
 
     def fail(self, key: Hashable, reason: str, subject: str | None = None) -> None:

@@ -5,7 +5,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from hf_specgen.kernels.triton import attention, pointwise_programs, programs
+from hf_specgen.kernels.triton import attention, pointwise, pointwise_programs, programs
 
 NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 SHARED_MEMORY = 99 * 1024
@@ -17,13 +17,13 @@ CASES = [
 ]
 
 
-def build(kernel, capability, types, constants):
+def build(kernel, capability, types, constants, options=attention.LAUNCH_OPTIONS):
     signature = {name: "constexpr" if name in constants else types.get(name, "i32") for name in kernel.arg_names}
     # As at a launch, addresses and strides are known to be aligned, which brings wide and early loads.
     aligned = [name for name in kernel.arg_names if "*" in signature[name] or name.endswith(("_head", "_token"))]
     hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
     source = ASTSource(kernel, signature, constants, hints)
-    built = triton.compile(source, GPUTarget("cuda", capability, 32), attention.LAUNCH_OPTIONS)
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     assert built.asm["cubin"]
     assert built.metadata.shared <= SHARED_MEMORY, (constants, built.metadata.shared)
     print(f"sm_{capability}", kernel.__name__, built.metadata.shared)
@@ -47,4 +47,5 @@ if __name__ == "__main__":
             build(pointwise_programs.rms_norm, capability, types, constants)
             build(pointwise_programs.gated, capability, types, {"block": 1024, "gelu": name == "bf16"})
             constants = {"heads": 32, "size": 80, "rotary": 40, "block": 128}
-            build(pointwise_programs.rotate_and_store, capability, types, constants)
+            code = build(pointwise_programs.rotate_and_store, capability, types, constants, pointwise.ROTATION_OPTIONS)
+            assert "add.rn" in code or capability == 80  # there, bfloat16 can only add by a multiply-add

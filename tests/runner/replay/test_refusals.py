@@ -10,6 +10,7 @@ from hf_specgen import load_drafter
 from hf_specgen.drafters.dflash.steps import DFlashSteps
 from hf_specgen.hf import generate_call
 from hf_specgen.runner import ModelRunner, graphs
+from hf_specgen.utils import cuda_graphs
 
 from ...support import stand_in as fake
 from ...support.oracle import blurred
@@ -131,3 +132,30 @@ def test_auto_prefers_retrieval_to_a_copy_that_would_run_eagerly(stand_in):
     drafter = load_drafter(model, "auto", budget=4)
     assert type(drafter).__name__ == "RetrievalDrafter"
     assert model.generate(**random_prompts(), max_new_tokens=3, assistant_model=drafter).shape == (1, 15)
+
+
+def test_no_memory_for_the_noise(stand_in, monkeypatch, caplog):
+    model, ones = tiny_model(**SMALL), torch.ones
+    drafter = load_drafter(model, budget=6)
+    no_memory = raising(torch.OutOfMemoryError())
+    monkeypatch.setattr(torch, "ones", lambda *size, **more: (no_memory if size == (8 * 96,) else ones)(*size, **more))
+    check_refusal(model, drafter, caplog, "too little memory", **SAMPLED)
+
+
+def test_a_recording_that_runs_out_of_memory_keeps_no_graph(stand_in):
+    kept = len(cuda_graphs._failed)
+    with pytest.raises(torch.OutOfMemoryError):
+        cuda_graphs.Recorder(torch.device("cpu")).record(raising(torch.OutOfMemoryError()))
+    assert (len(cuda_graphs._failed), stand_in.capturing) == (kept, None)
+
+
+def test_a_weight_that_is_replaced_during_a_call_is_not_read_after_it_is_freed(stand_in):
+    model = tiny_model(**SMALL)
+
+    def replace_the_head(ids, _scores):
+        if ids.shape[1] == 16:
+            model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    check(model, load_drafter(model, budget=4), stopping_criteria=[replace_the_head])
+    assert stand_in.counts["replays"] > 3
