@@ -25,6 +25,7 @@ from .api.loading import load_drafter
 from .api.pickles import install_aliases as _install_aliases
 from .drafters.custom import NextTokenDrafter
 from .drafters.dels.fusion import LongShortFusion
+from .grammars import GrammarLogitsProcessor
 from .utils.version import __version__ as __version__
 from .verifiers import EnsembleVerifier, optimal_acceptance
 from .verifiers.diversed import EnsembleLogitsProcessor
@@ -36,6 +37,7 @@ __all__ = [
     "EnsembleLogitsProcessor",
     "EnsembleVerifier",
     "FallbackWarning",
+    "GrammarLogitsProcessor",
     "LongShortFusion",
     "NextTokenDrafter",
     "load_drafter",

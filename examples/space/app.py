@@ -28,6 +28,20 @@ EXAMPLES = {
     "Advice": "Give me five tips for sleeping better.",
     "Math": "Mia has 14 marbles and wins 9 more. How many marbles does she have now?",
 }
+FILE = """def average(nums):
+    if not nums:
+        return None
+    return sum(nums) / len(nums)
+
+
+def median(nums):
+    ordered = sorted(nums)
+    middle = len(ordered) // 2
+    if len(ordered) % 2 == 1:
+        return ordered[middle]
+    return (ordered[middle - 1] + ordered[middle]) / 2
+"""
+CHANGE = "Rename the variable `middle` to `mid`."
 INTRODUCTION = """
 # hf_specgen
 The same text, sooner. This page races plain `generate` against the same call with `assistant_model=drafter`.
@@ -57,17 +71,32 @@ def show_comparison(*arguments: Any) -> Iterator[list[Any]]:
 
 with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
     gr.Markdown(INTRODUCTION)
-    prompt = gr.Textbox(
-        EXAMPLES["Code"],
-        label="Prompt",
-        info=f"Up to {limits.MOST_CHARACTERS:,} characters. The models know English best.",
-        lines=2,
-        max_lines=6,
-    )
-    with gr.Row():
-        for name, text in EXAMPLES.items():
-            example = gr.Button(f"{name} example", size="sm", min_width=100)
-            example.click(None, None, prompt, js=f"() => {json.dumps(text)}")
+    with gr.Tab(limits.ASK) as asking:
+        prompt = gr.Textbox(
+            EXAMPLES["Code"],
+            label="Prompt",
+            info=f"Up to {limits.MOST_CHARACTERS:,} characters. The models know English best.",
+            lines=2,
+            max_lines=6,
+        )
+        with gr.Row():
+            for name, text in EXAMPLES.items():
+                example = gr.Button(f"{name} example", size="sm", min_width=100)
+                example.click(None, None, prompt, js=f"() => {json.dumps(text)}")
+    with gr.Tab(limits.EDIT) as editing:
+        file = gr.Textbox(
+            FILE,
+            label="File",
+            info=f"Up to {limits.MOST_CHARACTERS:,} characters. It is also passed as the prediction of the answer. "
+            "The answer gets room for all of it, whatever the slider below says.",
+            lines=8,
+            max_lines=16,
+            elem_id="file",
+        )
+        change = gr.Textbox(CHANGE, label="Change", max_lines=1)
+    tab = gr.Textbox(limits.ASK, visible=False)
+    for name, panel in {limits.ASK: asking, limits.EDIT: editing}.items():
+        panel.select(None, None, tab, js=f"() => {json.dumps(name)}")
     method = gr.Radio(list(METHODS), value=FIRST_METHOD, label="Method")
     about = gr.HTML(ABOUT[FIRST_METHOD], elem_id="about")
     with gr.Row():
@@ -92,12 +121,12 @@ with gr.Blocks(title="hf_specgen", analytics_enabled=False) as demo:
     visitor = [gr.State(Visitor()), gr.Number(0, visible=False)]
     method.change(None, method, about, js=f"(name) => ({json.dumps(ABOUT)})[name]")
     stop.click(Visitor.stop_up_to, visitor, js=WITH_NUMBER, queue=False, trigger_mode="multiple", **PRIVATE)
-    starts = [start.click, prompt.submit]
+    starts = [start.click, prompt.submit, change.submit]
     gr.on(starts, Visitor.stop_up_to, visitor, js=STOP_EARLIER, queue=False, trigger_mode="multiple", **PRIVATE)
     gr.on(
         starts,
         show_comparison,
-        [*visitor, prompt, method, budget, temperature, length],
+        [*visitor, prompt, method, budget, temperature, length, tab, file, change],
         parts,
         js=WITH_NUMBER,
         trigger_mode="always_last",  # starts as soon as this visitor's earlier comparison has stopped

@@ -93,7 +93,8 @@ def _generate_both(prompt: list[int], settings: Settings, plain: Recording, fast
         return method.model.generate(ids, **options, **extra, return_dict_in_generate=True)
 
     generate(streamer=plain)
-    return generate(streamer=fast, assistant_model=drafter, verifier=method.verifier).speculation
+    known = {"prediction": settings.prediction, "tokenizer": TOKENIZER}
+    return generate(streamer=fast, assistant_model=drafter, verifier=method.verifier, **known).speculation
 
 
 def _rounds(speculation: Any) -> Iterator[Round]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..drafters.base import Drafter
+from ..drafters.guided_proposer import GuidedProposer
 from ..engine import Engine
 from ..engine.scheduler import MeasuredScheduler, Scheduler
 from ..hf.generate_call import Call
@@ -24,4 +25,4 @@ def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None) -> 
         scheduler = Scheduler(int(drafter.settings.budget))
     # `prefill_chunk_size` is the user's limit on memory, for each row.
     chunk = call and call.config.prefill_chunk_size and call.config.prefill_chunk_size * len(call.input_ids)
-    return Engine(batch, drafter.proposer(batch), scheduler, min(chunk or PREFILL_TOKENS, PREFILL_TOKENS))
+    return Engine(batch, GuidedProposer(drafter, batch), scheduler, min(chunk or PREFILL_TOKENS, PREFILL_TOKENS))

@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
 from ..core.stats import Speculation
+from ..core.suffix_array import SuffixArray
 from ..drafters.base import Drafter
 from ..drafters.custom import our_drafter
 from ..engine import Engine
@@ -19,6 +20,7 @@ from ..hf.config import layer_count
 from ..runner import Unsupported
 from ..verifiers import Verifier, resolve_verifier
 from .engines import open_engine
+from .predictions import Predictions, count_prediction
 from .rows import Rows
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -52,6 +54,7 @@ def install_hook() -> None:
 def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats: Speculation) -> Any:
     drafter.check_target(model)
     verifier = resolve_verifier(arguments.pop("verifier", None), generate_call.ensemble_weight(model, arguments))
+    predictions = Predictions(arguments.pop("prediction", None), model.config, arguments.get("tokenizer"))
     generate_call.undo_assistant_changes(model, arguments)
 
     def note_fallback(reason: str) -> None:
@@ -61,6 +64,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
 
     def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
+        predicted = predictions.by_row(len(call.input_ids), call.config.num_return_sequences or 1)
         if rule.draft_sampling is not None:
             drafter.check_can_sample()
             rule.check(model, drafter.hidden_size)
@@ -70,7 +74,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
             reason = str(obstacle)
         else:
             try:
-                return _run(call, engine, rule, stats)
+                return _run(call, engine, rule, predicted, stats)
             finally:
                 engine.batch.real.store_on_model()
         note_fallback(
@@ -92,19 +96,28 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
     return output
 
 
-def _run(call: generate_call.Call, engine: Engine, verifier: Verifier, stats: Speculation) -> Any:
+def _run(
+    call: generate_call.Call,
+    engine: Engine,
+    verifier: Verifier,
+    predictions: list[SuffixArray | None],
+    stats: Speculation,
+) -> Any:
     """Add the call's rows to the engine, and step it until they have all ended."""
     batch = engine.batch
     with engine:
         if verifier.draft_sampling is not None and verifier.draft_sampling.needs_hidden_states:
             batch.capture_last_states()
         batch.prefill()
-        rows = Rows(call, engine, verifier)
+        rows = Rows(call, engine, verifier, predictions)
         for one in rows.run():
             stats.record(one)
         sequences = rows.result()
         cache = batch.close(sequences)
     stats.lossless, stats.layer_passes, stats.in_step = verifier.lossless, batch.layer_passes, rows.in_step
+    for row in rows.sequences:
+        if row.prediction is not None:
+            count_prediction(stats, row.prediction, row.tokens)
     if call.streamer is not None:
         call.streamer.end()
     sampler = rows.sequences[0].sampler  # scores and logits are only kept when all rows share it

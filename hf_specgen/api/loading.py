@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..drafters.base import Drafter, Settings
+from ..drafters.copying import Documents
 from ..hf.placement import checked_model
 from .methods import METHODS
 from .sources import UnknownOptionError, find_source
@@ -37,5 +38,7 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
         known = ", ".join([*_COMMON_OPTIONS, *method.options])
         raise UnknownOptionError(f"Unknown option {unknown[0]!r} for {method.description}, which takes {known}.")
     drafter = method.make(target, settings, found, **options)
+    if found.saved is not None:
+        drafter.documents = drafter.loaded_documents = Documents.of(found.saved.tensors)
     drafter.prepare(target)
     return drafter

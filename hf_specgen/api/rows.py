@@ -8,10 +8,12 @@ from transformers import MaxLengthCriteria, StoppingCriteriaList
 
 from ..core.protocols import Verifier
 from ..core.stats import Round
+from ..core.suffix_array import SuffixArray
 from ..engine import Engine, Sampler, Sequence
+from ..grammars import Grammars, splits_by_row
 from ..hf.config import position_limit
 from ..hf.generate_call import Call
-from ..hf.processors import for_row, is_row_wise
+from ..hf.processors import is_row_wise
 
 
 class Rows:
@@ -22,8 +24,9 @@ class Rows:
     row's further tokens are dropped.
     """
 
-    def __init__(self, call: Call, engine: Engine, verifier: Verifier) -> None:
+    def __init__(self, call: Call, engine: Engine, verifier: Verifier, predictions: list[SuffixArray | None]) -> None:
         self._call, self._engine, rows = call, engine, len(call.input_ids)
+        self._grammars = Grammars(call)
         # Without padding, a row that meets a stop string goes on writing until all have, so it cannot stop by itself.
         is_own = is_row_wise if call.padding_token is not None else lambda one: type(one) is MaxLengthCriteria
         own = [one for one in call.criteria if is_own(one)]
@@ -31,9 +34,18 @@ class Rows:
         self.in_step = (engine.batch.in_step or self._reason_for_step(own)) if rows > 1 else None
         self._apart = rows > 1 and self.in_step is None
         samplers = self._own_samplers(own) if self._apart else [self._shared_sampler()] * rows
+        constraints = self._grammars.constraints(samplers[0])
         self.sequences = [
-            Sequence(prompt, sampler, verifier, call.max_depth, call.encoder_inputs(row))
-            for row, (prompt, sampler) in enumerate(zip(call.prompts(), samplers, strict=True))
+            Sequence(
+                prompt,
+                samplers[row],
+                verifier,
+                call.max_depth,
+                call.encoder_inputs(row),
+                predictions[row],
+                constraints[row],
+            )
+            for row, prompt in enumerate(call.prompts())
         ]
         for group in [[one] for one in self.sequences] if self._apart else [self.sequences]:
             engine.add(*group)
@@ -43,7 +55,7 @@ class Rows:
         call = self._call
         if returned := [name for name in ("scores", "logits", "hidden_states") if call.returns(name)]:
             return f"`output_{returned[0]}` returns one tensor for each step of the whole batch"
-        if shared := [one for one in call.processors if not is_row_wise(one)]:
+        if shared := [one for one in call.processors if not splits_by_row(one)]:
             name = getattr(shared[0], "__name__", type(shared[0]).__name__)
             return f"the logits processor {name} may keep state or tell rows by their index"
         can_overrun = call.max_length > position_limit(call.model) + 1
@@ -57,7 +69,7 @@ class Rows:
         return Sampler(
             call.input_ids,
             call.criteria,
-            call.processors,
+            self._grammars.processors,
             do_sample=call.config.do_sample,
             padding=call.padding_token,
             streamer=call.streamer,
@@ -75,7 +87,7 @@ class Rows:
             Sampler(
                 call.input_ids[row, None],
                 criteria,
-                [for_row(one, row) for one in call.processors],
+                self._grammars.processors_of(row),
                 do_sample=call.config.do_sample,
                 generator=generator,
             )

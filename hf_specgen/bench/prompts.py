@@ -20,6 +20,7 @@ class Question:
     identifier: str
     category: str
     turns: tuple[str, ...]
+    json_schema: str | None = None
 
 
 def read_questions(source: str | os.PathLike[str]) -> list[Question]:
@@ -35,6 +36,7 @@ def read_questions(source: str | os.PathLike[str]) -> list[Question]:
             example.identifier,
             "conversation" if example.category in _CONVERSATION else example.category or "other",
             example.user_turns,
+            example.json_schema,
         )
         for example in examples
     ]

@@ -1,5 +1,6 @@
 """Runs every method on every prompt, in turns, so that a slow spell of the machine hits them all."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -7,11 +8,13 @@ from typing import Any
 
 from huggingface_hub.utils import tqdm
 
+from ..grammars import GrammarLogitsProcessor
 from ..hf.chat import encode, generate_arguments
 from .measure import Measurement, measure
 from .methods import PLAIN, Method
 from .prompts import BUILT_IN, Question, read_questions
 
+logger = logging.getLogger(__name__)
 MIXED = "mixed"
 WARM_UP_PROMPT = "Name three rivers, and say where each one flows."
 
@@ -78,7 +81,7 @@ class Workload:
                 for turn in range(count):
                     for history, question in zip(histories, batch, strict=True):
                         history.append(question.turns[turn])
-                    arguments, results = self._arguments(histories), {}
+                    arguments, results = self._arguments(histories) | self._grammar(batch), {}
                     for method in islice(cycle(methods), calls, calls + len(methods)):  # each goes first in turn
                         bar.set_description(method.name)
                         results[method.name] = self._measure(method, arguments, self.seed + calls)
@@ -99,6 +102,18 @@ class Workload:
     def _arguments(self, histories: list[list[str]]) -> dict[str, Any]:
         rows = [self._encode(history) for history in histories]
         return generate_arguments(self.model, self.tokenizer, rows, self.max_new_tokens, self.temperature)
+
+    def _grammar(self, batch: Sequence[Question]) -> dict[str, Any]:
+        """A processor holds all rows to one schema, so a batch with several runs without any."""
+        schema, *others = {question.json_schema for question in batch}
+        if schema is None or others:
+            return {}
+        try:
+            ends = self.model.generation_config.eos_token_id
+            return {"logits_processor": [GrammarLogitsProcessor(self.tokenizer, json_schema=schema, eos_token_id=ends)]}
+        except (ImportError, TypeError, ValueError) as error:
+            logger.warning("Question %s runs without its schema. %s", batch[0].identifier, error)
+            return {}
 
     def _encode(self, history: list[str]) -> list[int]:
         tokens = encode(self.tokenizer, history)

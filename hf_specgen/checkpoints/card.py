@@ -37,6 +37,8 @@ def drafter_card(contents: Contents, target: str, source: str, old: bytes | None
     if contents.method == "diversed":
         return _ensemble_card(contents, target, source, old)
     about = f"# A drafter for hf_specgen\n\n{_ABOUT[contents.method]} It does not change the text."
+    if contents.under("documents"):
+        about += " **It holds whole documents, which anyone who has its files can read.**"
     is_lone_head = set(contents.networks) == {"local_head"}
     arguments = f'"A_DFLASH_DRAFTER", local_head={json.dumps(source)}' if is_lone_head else json.dumps(source)
     return _card(about, target, _usage(target or "MODEL", arguments), contents.training, old, "hf_specgen")

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--exit-layer", type=count, metavar="N", help="adds Transformers' own early exit, after N layers")
     add("--llama-cpp", type=Path, nargs="+", default=[], metavar="FILE", help="adds llama.cpp, on the model as GGUF")
-    add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 24 of our own)")
+    add("--prompts", metavar="FILE|ID", help="Spec-Bench's format, or any that train reads (default: 32 of our own)")
     add("--per-category", type=count, metavar="N", help="questions per category (default: 1; all with --reward)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")

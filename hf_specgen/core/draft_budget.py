@@ -1,9 +1,29 @@
 """The limits within which a drafter builds one tree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from .tree import MAX_NODES
+from .tree import MAX_NODES, TokenPath
+
+Candidates = Iterable[tuple[int, float]]  # tokens, with the probability that each is accepted if its parent is
+
+
+class Guide(Protocol):
+    """What is known of a sequence's next tokens without its drafter: text that it copies, and its grammar."""
+
+    @property
+    def sure_length(self) -> int:
+        """How many tokens after the root are `sure`. Only the first few dozen are counted."""
+
+    def covers(self, path: TokenPath) -> bool:
+        """If not, it knows nothing after this path, or after any longer one."""
+
+    def sure(self, path: TokenPath) -> Candidates | None:
+        """The candidates after this path, if they are so likely that the drafter need not be asked."""
+
+    def merged(self, path: TokenPath, own: Candidates) -> Candidates:
+        """The drafter's own candidates, without banned ones, and with those that the guide has."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +36,7 @@ class DraftBudget:
     end_tokens: frozenset[int] = frozenset()  # nothing is drafted after these
     tokens_per_second: float = 0.0  # what a second of drafting costs; 0 if the user fixed the budget
     tree_costs: Sequence[float] = ()  # of scoring a tree of 1, 2, ... nodes; empty if the user fixed the budget
+    guide: Guide | None = None
 
     @classmethod
     def fixed(cls, nodes: int, depth: int = MAX_NODES, branches: bool = True) -> "DraftBudget":

@@ -7,10 +7,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Generator, Tensor
 
+from .constraint import Constraint
 from .device_drafts import DeviceDrafts
 from .device_sampling import Warp
 from .draft_budget import DraftBudget
 from .draft_sampling import DraftSampling
+from .suffix_array import SuffixArray
 from .top_k import TopK
 from .tree import TokenPath, Tree
 
@@ -26,6 +28,8 @@ class DraftRequest:
     # What the target would emit after these paths if it had these logits; None if simply their argmax, or unknown.
     preview: Callable[[Tensor, Sequence[TokenPath]], list[TopK]] | None = None
     warp: Warp | None = None  # its sampling settings, if its tokens are sampled on the device
+    prediction: SuffixArray | None = None  # text that the caller expects the answer to resemble
+    constraints: Sequence[Constraint] = ()
 
 
 class ScoredTree(NamedTuple):
@@ -105,9 +109,15 @@ class Proposer(Protocol):
     """A drafter at work for one engine."""
 
     branches: bool
-    device_drafts: DeviceDrafts | None  # what the last `propose` has left to the device
+
+    @property
+    def device_drafts(self) -> DeviceDrafts | None:
+        """What the last `propose` has left to the device."""
 
     def add(self, key: int, request: DraftRequest) -> None: ...
+
+    def is_sure(self, key: int) -> bool:
+        """Whether this sequence has drafts that are nearly certain, and need no work of the drafter."""
 
     def catch_up(self) -> None: ...
 

@@ -24,6 +24,9 @@ class Totals:
     lossless: bool = True
     summed_variation: float = 0.0  # over the new tokens: how far each one's distribution was from the target's
     summed_divergence: float = 0.0
+    # Those of `prediction` that are in the answer, and the rest.
+    accepted_prediction_tokens: int = field(default=0, kw_only=True)
+    rejected_prediction_tokens: int = field(default=0, kw_only=True)
 
     @property
     def tokens_per_pass(self) -> float:
@@ -53,6 +56,8 @@ class Totals:
         self.lossless &= other.lossless
         self.summed_variation += other.summed_variation
         self.summed_divergence += other.summed_divergence
+        self.accepted_prediction_tokens += other.accepted_prediction_tokens
+        self.rejected_prediction_tokens += other.rejected_prediction_tokens
 
 
 @dataclass

@@ -12,7 +12,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -21,23 +21,25 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..checkpoints import Contents, Savable, TargetIdentity
-from ..core.draft_budget import DraftBudget
+from ..core.draft_budget import Candidates, DraftBudget
 from ..core.history import History
 from ..core.protocols import DraftRequest, VerifyResult
 from ..core.stats import Totals
 from ..core.top_k import TopK
 from ..core.tree import MAX_NODES, TokenPath
 from ..hf.generate_call import Call
+from ..hf.token_ids import as_texts, token_ids
 from ..runner import Batch, ModelRunner
 from ..utils.pickles import copy_attributes, restore_attributes
 from .acceptance import RankRates
-from .best_first import Candidates
+from .copying import Documents, MatchRates
+from .copying.documents import MOST_TOKENS as MOST_DOCUMENT_TOKENS
 from .device.rates import TreeRates
 from .proposer import Proposer
 
 Memory = TypeVar("Memory")
 # These are not kept on the drafter, because it must stay picklable.
-_counting = threading.Lock()
+_counting, _adding = threading.Lock(), threading.Lock()
 _runners: WeakKeyDictionary["Drafter[Any]", WeakSet[ModelRunner]] = WeakKeyDictionary()
 
 
@@ -132,6 +134,9 @@ class Drafter(Savable, Generic[Memory]):
     lacks_distribution: str | None = "its drafts are looked up, not drawn from a distribution"
     hidden_size: int | None = None  # of the `hidden_states` in its outputs
 
+    documents: Documents
+    loaded_documents = Documents()  # those that it was saved with
+
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
         # `pipeline` reads an assistant's `config`, and Whisper writes to its `generation_config`.
@@ -139,6 +144,11 @@ class Drafter(Savable, Generic[Memory]):
         self.made_for = TargetIdentity.of(model)
         self._warned: set[str] = set()
         self.reset()
+
+    @property
+    def has_retrieval(self) -> bool:
+        """Whether it drafts from a sequence's own text."""
+        return False
 
     @abstractmethod
     def loaded_memory(self) -> Memory:
@@ -185,17 +195,30 @@ class Drafter(Savable, Generic[Memory]):
         for runner in runners:
             runner.release()
 
+    def add_documents(self, texts: Any, tokenizer: Any = None) -> None:
+        """Draft from these texts too, until `reset()`. They are saved with the drafter.
+
+        Args:
+            texts: Strings, or lists of token ids. A drafter holds up to 20 million tokens of them.
+            tokenizer: For strings. By default it is loaded from where the model was.
+        """
+        new = token_ids(as_texts(texts), self.config, tokenizer, "document", MOST_DOCUMENT_TOKENS)
+        with _adding:
+            self.documents = self.documents.plus(new)
+
     def contents(self) -> Contents:
         raise ValueError(
-            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`."
+            "This drafter holds nothing of its own to save: save the draft model with its own `save_pretrained`"
+            + (", and add the documents again after loading it." if self.documents else ".")
         )
 
     def _to_save(self) -> tuple[Contents, TargetIdentity]:
-        return self.contents(), self.made_for
+        own = self.contents()
+        return replace(own, tensors=own.tensors | self.documents.tensors()), self.made_for
 
     def reset(self) -> None:
-        """Forget all that was learned in calls, and zero `stats`."""
-        self.stats = Totals()
+        """Forget all that was learned in calls, and the documents added since loading. Zero `stats`."""
+        self.stats, self.documents, self._match_rates = Totals(), self.loaded_documents, MatchRates()
         self._memory, self._history, self._tree_rates = self.loaded_memory(), History(), TreeRates()
         self._rank_rates: dict[Hashable, RankRates] = {}
 
@@ -213,6 +236,9 @@ class Drafter(Savable, Generic[Memory]):
 
     def tree_rates(self) -> TreeRates:
         return self._tree_rates if self.settings.remember else TreeRates()
+
+    def match_rates(self) -> MatchRates:
+        return self._match_rates if self.settings.remember else MatchRates()
 
     def check_target(self, model: Any) -> None:
         if (shape := TargetIdentity.shape_of(model)) == self.made_for.shape:
@@ -245,7 +271,8 @@ class Drafter(Savable, Generic[Memory]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 kept other estimates of speed. They are learned again within a few passes.
-        restore_attributes(self, {"_history": History(), "_tree_rates": TreeRates(), **state})
+        estimates = {"_history": History(), "_tree_rates": TreeRates(), "_match_rates": MatchRates()}
+        restore_attributes(self, {**estimates, "documents": Documents(), **state})
         vars(self).pop("_experience", None)
 
     def __repr__(self) -> str:

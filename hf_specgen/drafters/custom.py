@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from operator import index
 from typing import Any
 
+from ..core.draft_budget import Candidates
 from ..core.protocols import DraftRequest, VerifyResult
 from ..core.stats import Totals
 from ..core.tree import TokenPath
 from ..hf.placement import checked_model
 from .acceptance import AcceptanceRates
 from .base import Drafter, DraftState, Settings
-from .best_first import Candidates
 
 
 class NextTokenDrafter(ABC):
@@ -50,8 +50,12 @@ class NextTokenDrafter(ABC):
     def stats(self) -> Totals:
         return self._hf_specgen_drafter.stats
 
+    def add_documents(self, texts: Any, tokenizer: Any = None) -> None:
+        """Draft from these strings or lists of token ids too, until `reset()`."""
+        self._hf_specgen_drafter.add_documents(texts, tokenizer)
+
     def reset(self) -> None:
-        """Forget what was accepted, and zero `stats`."""
+        """Forget what was accepted and the documents, and zero `stats`."""
         self._hf_specgen_drafter.reset()
 
     def release(self) -> None:

@@ -1,5 +1,6 @@
 """The two ways in which one sequence's tree is built from a drafter's answers, step by step."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.constraint import Constraint, without_banned
 from ..core.draft_budget import DraftBudget
 from ..core.draft_sampling import DraftSampling
 from ..core.top_k import TOP
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from .base import DraftOutput, DraftState
 
 TYPICAL_ACCEPTANCE = 0.7  # of some child of a node, for judging a step of the network before it has run
+SKIPPED_RUN = 6  # sure tokens that save more steps of a network than its drafts after them would gain
 
 
 class LikeliestDraft:
@@ -29,7 +32,10 @@ class LikeliestDraft:
             budget = replace(budget, branches=False)
         self.state, self._budget = state, budget
         state.min_prob = budget.min_probs[0] if budget.min_probs else 0.0
-        self._search = BestFirst(state.tokens[-1], budget, state.paths_per_step(budget) if budget.branches else 1)
+        # A network cannot go on after nodes that it has not seen, so it runs through a few sure ones too.
+        asks_always = state.max_depth > 0 and budget.guide is not None and budget.guide.sure_length < SKIPPED_RUN
+        width = state.paths_per_step(budget) if budget.branches else 1
+        self._search = BestFirst(state.tokens[-1], budget, width, asks_always)
         self._find_open_nodes()
 
     @property
@@ -98,10 +104,12 @@ class SampledDraft:
         return sum(self._shape.chances[place] for places in self._level.values() for place in places)
 
     def advance(self, output: "DraftOutput | None") -> None:
-        level, self._level = self._level, {}
+        paths, level, self._level = self.paths, self._level, {}
         if output is None:
             return
         logits, tree = valid_logits(output.target_logits(), self._size), self._tree
+        if constraints := self.state.request.constraints:
+            logits = torch.stack([_legal(row, path, constraints) for row, path in zip(logits, paths, strict=True)])
         probs = self._sampling.warp(logits).softmax(dim=-1)
         for index, (parent, places) in enumerate(level.items()):
             hidden_state = None if output.hidden_states is None else output.hidden_states[index]
@@ -115,6 +123,15 @@ class SampledDraft:
 
     def result(self) -> Tree:
         return self._tree
+
+
+def _legal(logits: Tensor, path: TokenPath, constraints: Sequence[Constraint]) -> Tensor:
+    """The logits without banned tokens, unless none would be left."""
+    for constraint in constraints:
+        if (legal := constraint.legal(path)) is not None:
+            masked = without_banned(logits, legal.mask)
+            logits = masked.where(masked.amax().isfinite(), logits)
+    return logits
 
 
 def best_shape(by_rank: list[float], budget: DraftBudget) -> Tree:

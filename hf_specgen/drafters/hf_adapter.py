@@ -13,6 +13,7 @@ from ..core.tree import Tree
 from ..hf.versions import INDEXES_HIDDEN_STATES
 from ..runner.aux_states import joined
 from .base import Drafter
+from .guided_proposer import GuidedProposer
 
 
 class DrafterCandidateGenerator(CandidateGenerator):
@@ -21,7 +22,7 @@ class DrafterCandidateGenerator(CandidateGenerator):
     num_drafting_tokens = 8
 
     def __init__(self, drafter: Drafter[Any], prompt: list[int]) -> None:
-        self._layers, self._proposer = drafter.aux_layers, drafter.proposer(None)
+        self._layers, self._proposer = drafter.aux_layers, GuidedProposer(drafter, None)
         self._proposer.add(0, DraftRequest(prompt))
         self._chain = Tree.root(prompt[-1])
         self._result: VerifyResult | None = None  # of the last pass, whose hidden states come only with the next call

@@ -45,6 +45,10 @@ class Proposer:
         self._rank_rates.pop(key, None)
         self.states.pop(key).close()
 
+    def takes_guide(self, key: int) -> bool:
+        """Whether this sequence's trees are searched for on the host, where the budget's guide has a say."""
+        return self.states[key].request.sampling is None
+
     @torch.no_grad()
     def catch_up(self) -> None:
         self.drafter.catch_up(list(self.states.values()))

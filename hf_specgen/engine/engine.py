@@ -117,7 +117,8 @@ class Engine:
         # No token is scored that plain decoding could not reach, since the model may have no position for it.
         depth = min(remaining - 1, *(one.max_depth for one in group))
         context, nodes = sum(map(self.batch.length, keys)), min(map(self.batch.max_nodes, keys))
-        return Limits(len(group), context, nodes, depth, remaining, group[0].sampler.end_tokens)
+        is_sure = depth > 0 and all(map(self._proposer.is_sure, keys))
+        return Limits(len(group), context, nodes, depth, remaining, group[0].sampler.end_tokens, is_sure)
 
     def _propose(self, groups: list[Group], budgets: Mapping[int, DraftBudget] | None) -> dict[int, Tree]:
         if not budgets:
@@ -184,7 +185,14 @@ class Engine:
             sampling, sampler = sequence.verifier.draft_sampling, sequence.sampler
             warp = sampler.warp if self._runs_on_device(sequence) else None
             request = DraftRequest(
-                sequence.prompt, sequence.encoder_inputs, sampling, sampler.generator, Preview.of(sampler), warp
+                sequence.prompt,
+                sequence.encoder_inputs,
+                sampling,
+                sampler.generator,
+                Preview.of(sampler),
+                warp,
+                sequence.prediction,
+                sequence.constraints,
             )
             self._proposer.add(sequence.key, request)
             self._drafted_for.add(sequence.key)

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from ..core.cost import DEFAULT_MAX_NODES, PassCost
 from ..core.draft_budget import DraftBudget
 from ..core.history import History
-from ..core.tree import Tree
+from ..core.tree import MAX_NODES, Tree
 
 OVERTAKING = 0.5  # a row with n tokens remaining may yet gain about this times sqrt(n) more on the others
+LONG_PATH = 16
 Floats = NDArray[np.float64]
 
 
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     max_depth: int
     remaining: int  # tokens until its maximum length
     end_tokens: frozenset[int] = frozenset()
+    is_sure: bool = False  # whether it has nearly certain drafts that cost no time to make
 
 
 class Timing(NamedTuple):
@@ -79,11 +81,17 @@ class MeasuredScheduler(Scheduler):
         self._slowdown = 1.0  # the last pass's time over its expected time
         self._last_pass: tuple[int, float] | None = None  # its tokens, and its time over the calibrated time
         self._is_drafting = False
+        self._usual_nodes, self._longest_path = self.nodes, 0  # accepted lately
 
     def budgets(self, groups: Sequence[Limits], branches: bool) -> list[DraftBudget | None]:
         history, rows = self._history, sum(group.rows for group in groups)
         self._rows, self._total_rows = [group.rows for group in groups], rows
-        self._is_drafting = any(map(_has_room, groups)) and history.allows_drafting(self._is_drafting)
+        is_allowed = history.allows_drafting(self._is_drafting)
+        groups = [group if is_allowed or group.is_sure else group._replace(max_depth=0) for group in groups]
+        self._is_drafting = any(map(_has_room, groups))
+        # Building and cutting larger trees takes time, so they are considered only along a long copy.
+        is_copying = not self._is_padded and self._longest_path > LONG_PATH and any(one.is_sure for one in groups)
+        self.nodes = max(self._usual_nodes, min(4 * self._longest_path, MAX_NODES) * is_copying)
         is_large = self._last_pass is not None and self._last_pass[0] >= 2 * rows
         self._has_drafts = self._is_drafting and not (is_large and history.needs_plain_pass)
 
@@ -161,6 +169,7 @@ class MeasuredScheduler(Scheduler):
 
     def update(self, results: Sequence[tuple[int, int]], timing: Timing) -> None:
         history, rows, largest = self._history, self._total_rows, max(size for size, _ in results)
+        self._longest_path = max(self._longest_path * 3 // 4, *(accepted for _, accepted in results))
         sizes = [largest if self._is_padded else size for size, _ in results]
         drafts, scoring = int(np.dot(self._rows, sizes)) - rows, max(timing.scoring, 1e-9)
         drafting = timing.drafting

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..core.constraint import Constraint
 from ..core.protocols import Verifier
+from ..core.suffix_array import SuffixArray
 from ..core.tree import MAX_NODES
 from .sampler import Sampler
 
@@ -18,6 +20,8 @@ class Sequence:
     verifier: Verifier
     max_depth: int = MAX_NODES  # of its drafts
     encoder_inputs: dict[str, Tensor] | None = None
+    prediction: SuffixArray | None = None
+    constraints: tuple[Constraint, ...] = ()  # what its drafts may know of its logits processors
     # The engine writes the rest.
     key: int = field(default=-1, init=False)
     tokens: list[int] = field(default_factory=list, init=False)  # the new ones, without padding

@@ -28,11 +28,23 @@ _ROW_WISE = _WARPERS + tuple(
     SuppressTokensLogitsProcessor
     """.split()
 )
+_BAN_ONLY_END_TOKENS = tuple(
+    getattr(transformers, name)
+    for name in """
+    ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor LogitNormalization MinLengthLogitsProcessor
+    MinNewTokensLengthLogitsProcessor RepetitionPenaltyLogitsProcessor
+    """.split()
+)
 
 
 def is_row_wise(processor_or_criterion: Any) -> bool:
     """Whether it keeps no state and treats all rows alike, so that it can be given one row at a time."""
     return type(processor_or_criterion) in _ROW_WISE
+
+
+def bans_only_end_tokens(processor: Any) -> bool:
+    """Whether any other token that is the only one allowed stays so. A forced end changes only the last step."""
+    return type(processor) in _WARPERS or type(processor) in _BAN_ONLY_END_TOKENS
 
 
 def for_row(processor: Any, row: int) -> Any:

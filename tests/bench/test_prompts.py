@@ -12,11 +12,11 @@ def test_questions_are_the_users_turns_in_spec_benchs_groups(tmp_path):
     ]
 
 
-def test_a_sample_takes_the_six_groups_in_turn():
+def test_a_sample_takes_the_eight_groups_in_turn():
     questions = read_questions(BUILT_IN)
     sample = sample_questions(questions, 2, seed=0)
     categories = [question.category for question in sample]
-    assert categories[:6] == categories[6:] == list(dict.fromkeys(categories))
+    assert categories[:8] == categories[8:] == list(dict.fromkeys(categories))
     assert sample == sample_questions(questions, 2, seed=0) != sample_questions(questions, 2, seed=1)
 
 

@@ -38,7 +38,12 @@ def test_each_check_passes_on_cuda(name):
 
 @pytest.mark.usefixtures("stand_in", "own_models")
 def test_wrong_text_is_a_failure(monkeypatch):
-    monkeypatch.setattr(device_round.KVPool, "copy_slots", lambda *_: None)
+    def without_moving_keys(self, inputs, run=device_round.DeviceRound.__call__):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(device_round.KVPool, "copy_slots", lambda *_: None)
+            return run(self, inputs)
+
+    monkeypatch.setattr(device_round.DeviceRound, "__call__", without_moving_keys)
     assert steps.attempt(partial(checks.same_text, CPU, "dflash", budget=64)) == (
         steps.FAILED,
         "the text differs from plain decoding's",

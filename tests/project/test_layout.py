@@ -9,7 +9,7 @@ LAYERS = [
     ["utils"],
     ["core"],
     ["hf", "kernels", "networks"],
-    ["runner", "checkpoints"],
+    ["runner", "checkpoints", "grammars"],
     ["drafters", "verifiers"],
     ["engine"],
     ["api"],

@@ -30,6 +30,10 @@ class CascadeDrafter(Drafter[AcceptanceRates]):
         self.lacks_distribution = "`retrieval=True` adds drafts that are looked up, not drawn" if retrieval else None
         super().__init__(model, settings)
 
+    @property
+    def has_retrieval(self) -> bool:
+        return self._loaded_tables is not None
+
     def loaded_memory(self) -> AcceptanceRates:
         return AcceptanceRates()
 

@@ -43,6 +43,9 @@ class DeviceProposer(Proposer):
         self._steps.remove(key)
         super().remove(key)
 
+    def takes_guide(self, key: int) -> bool:
+        return super().takes_guide(key) and bool(self.states[key].request.constraints)
+
     def propose(self, budgets: Mapping[int, DraftBudget]) -> dict[int, Tree | Exception]:
         states = self._states_for_device(budgets)
         trees = super().propose({key: budget for key, budget in budgets.items() if key not in states})
@@ -54,14 +57,15 @@ class DeviceProposer(Proposer):
         return trees
 
     def _states_for_device(self, budgets: Mapping[int, DraftBudget]) -> dict[int, Any]:
-        """They must all want the same kind of drafts."""
+        """They must all want the same kind of drafts. A grammar lies on the host."""
         if not self._target.replays or len(budgets) > MOST_ROWS or self._steps.frozen in self._target.refusals.failed:
             return {}
         kinds = {}
         for key in budgets:
             state = self.states[key]
             sampling = state.request.sampling
-            if self._steps.takes(state) and (sampling is None or (sampling.device_rule and state.request.warp)):
+            has_rule = sampling is None or (sampling.device_rule and state.request.warp)
+            if has_rule and not state.request.constraints and self._steps.takes(state):
                 kinds[key] = sampling and sampling.name
         return {key: self.states[key] for key, kind in kinds.items() if kind == next(iter(kinds.values()))}
 

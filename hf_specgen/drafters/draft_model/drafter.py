@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...core.draft_budget import DraftBudget
+from ...core.draft_budget import Candidates, DraftBudget
 from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import NO_TOKENS, TOP, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath
@@ -15,7 +15,6 @@ from ...hf.config import position_limit
 from ...runner import Batch, Unsupported
 from ...runner.replay import ReplayBatch
 from ..base import DraftOutput, DraftState, Settings
-from ..best_first import Candidates
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
 from ..device import DeviceProposer

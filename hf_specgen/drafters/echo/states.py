@@ -106,14 +106,14 @@ class PathState(EchoState):
         tree = Tree.chain([*path, bonus])
         if len(path) >= min(buffer, budget.chain_length + 1) or (path and path[-1] in budget.end_tokens):
             return Tree.root(tree.tokens[0])
-        below = replace(_sized(budget, width), depth=budget.depth - len(path))
+        below = replace(_sized(budget, width), depth=budget.depth - len(path), guide=None)  # it has another root
         branch = grow_tree(bonus, lambda more: self.candidates((*tree.tokens[1:], *more)), below)
         for parent, token in zip(branch.parents[1:], branch.tokens[1:], strict=True):
             tree.add(parent + len(path), token)
         return tree
 
     def draft(self, budget: DraftBudget) -> Tree:
-        if not self._explored:
+        if not self._explored or (budget.guide is not None and budget.guide.sure_length > 1):
             return super().draft(budget)
         chain = Tree.chain(self._early_path()[:-1][: budget.chain_length + 1])
         rate = (self._agreement.agreed + 1) / (self._agreement.compared + 2)

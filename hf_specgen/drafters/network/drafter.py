@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...checkpoints import Contents
 from ...checkpoints.networks import with_network
-from ...core.draft_budget import DraftBudget
+from ...core.draft_budget import Candidates, DraftBudget
 from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import NO_TOKENS
 from ...core.tree import TokenPath
@@ -21,7 +21,6 @@ from ...runner.replay import ReplayBatch
 from ...utils.pickles import restore_attributes
 from ..acceptance import AcceptanceRates
 from ..base import Drafter, DraftState, Settings, check_retrieval
-from ..best_first import Candidates
 from ..device import DeviceProposer, DeviceSteps
 from ..proposer import Proposer
 from ..retrieval.drafter import DEFAULT_CAPACITY
@@ -93,6 +92,10 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         if (network.fc.weight.dtype, network.fc.weight.device) != (table.dtype, table.device):
             self._place(network, table)
         return aux_states.to(network.fc.weight)
+
+    @property
+    def has_retrieval(self) -> bool:
+        return self._tables is not None
 
     def loaded_memory(self) -> NetworkMemory:
         return NetworkMemory(AcceptanceRates(), MixtureWeights(), None if self._tables is None else self._tables.fork())

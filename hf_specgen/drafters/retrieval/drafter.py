@@ -24,6 +24,10 @@ class RetrievalDrafter(Drafter[RetrievalMemory]):
 
     memory_kind = RetrievalMemory
 
+    @property
+    def has_retrieval(self) -> bool:
+        return True
+
     def __init__(
         self, model: Any, settings: Settings, saved: Contents | None = None, capacity: int = DEFAULT_CAPACITY
     ) -> None:

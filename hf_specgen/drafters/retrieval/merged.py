@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from ...core.draft_budget import Candidates
 from ...core.protocols import VerifyResult
 from ...core.top_k import TopK
 from ...core.tree import TokenPath
-from ..best_first import Candidates
 from .state import MOST_CHILDREN, RetrievalState
 from .tables import as_top_k, blend
 from .weights import Bucket, MixtureWeights, Sources

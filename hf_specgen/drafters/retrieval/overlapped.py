@@ -56,7 +56,9 @@ class OverlappedState(RetrievalState):
         tokens, parents, depths, chances = tree.tokens, tree.parents, tree.depths, tree.chances
         most_depth, end_tokens, branches = budget.depth, budget.end_tokens, budget.branches
         waiting: list[tuple[float, int, int, Children]] = []  # the best child that each node has left
-        children, node = iter(self.candidates(())), 0
+        guide, start = budget.guide, len(contexts[0])
+        guided = {} if guide is None else {0: guide}  # the nodes after which it may know something
+        children, node = iter(self.candidates(()) if guide is None else guide.merged((), self.candidates(()))), 0
         expanded = max(LEAST_EXPANDED, EXPANDED_SHARE * budget.max_nodes)
         for least in budget.min_probs:
             for token, probability in children:
@@ -80,6 +82,8 @@ class OverlappedState(RetrievalState):
             ):
                 contexts[node] = (*contexts[parent], token)
                 children = self._quickly_after(contexts[node])
+                if (guide := guided.get(parent)) is not None and guide.covers(path := contexts[node][start:]):
+                    guided[node], children = guide, iter(guide.sure(path) or guide.merged(path, children))
             else:
                 children = _NO_CHILDREN
         return tree

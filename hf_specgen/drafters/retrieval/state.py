@@ -10,6 +10,7 @@ from .weights import Bucket, Sources
 
 MOST_CHILDREN = 16
 NEARLY_CERTAIN, LONG_MATCH = 0.6, 3  # a draft is seldom that likely without a match of so many tokens
+DEEPEST = 24  # further nodes lie on a long copy, and learning from them would take longer than scoring them on a GPU
 PREDICTION_NAMES = [f"predicted after {length}" for length in PREDICTION_LENGTHS]
 MATCH_NAMES = ("longest match", "shorter match")
 
@@ -49,11 +50,13 @@ class RetrievalState(DraftState):
     def _fill_tables(self, result: VerifyResult, tail: NGram, only_text: bool) -> None:
         """`tail` ends with the tree's root. In the text alone, a long match may still be found later."""
         if not only_text:
-            memory, contexts = self._memory, result.tree.texts_after(tail)
-            for node, token in zip(result.path, result.tokens, strict=True):  # first, while the tables lack the answer
+            memory, tree = self._memory, result.tree
+            contexts = tree.texts_after(tail)
+            for node, token in zip(result.path[:DEEPEST], result.tokens, strict=False):  # while the tables lack it
                 memory.weights.learn(*self._sources(contexts[node]), token)
-            for context, prediction in zip(contexts, result.top_k, strict=False):
-                memory.predictions.add(context, prediction)  # the pass computed those of rejected nodes too
+            for node in range(min(len(tree), len(result.top_k))):  # the pass computed those of rejected nodes too
+                if tree.depths[node] < DEEPEST:
+                    memory.predictions.add(contexts[node], result.top_k[node])
         self._read([*tail, *result.tokens], start=len(tail))
 
     def _hints_from(self, result: VerifyResult) -> dict[NGram, Sources]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoints import Contents
+from ...core.draft_budget import Candidates
 from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import NO_TOKENS, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath, Tree
@@ -21,7 +22,6 @@ from ...runner.batch import Nodes
 from ...runner.flat_batch import FlatBatch
 from ...runner.probe import sample_tokens
 from ..base import DraftOutput, DraftState, Settings, check_retrieval
-from ..best_first import Candidates
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
 from .calibration import measure_channels

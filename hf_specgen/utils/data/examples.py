@@ -1,8 +1,9 @@
 """Users' examples: conversations and plain texts."""
 
+import json
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .fields import ANSWERS, LABELS, MAIN, BadRecord, field_name, filled_fields, quote
@@ -13,7 +14,7 @@ from .records import read_records
 
 logger = logging.getLogger(__name__)
 # Not worth a warning: pandas' row numbers, and Spec-Bench's reference answers.
-_BOOKKEEPING = {*LABELS, "index", "unnamed:_0", "__index_level_0__", "reference"}
+_BOOKKEEPING = {*LABELS, "index", "unnamed:_0", "__index_level_0__", "reference", "json_schema"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Example:
     messages: tuple[Message, ...] = ()
     text: str = ""
     place: str = field(default="", compare=False)  # the file and line
+    json_schema: str | None = None  # that the benchmark holds the answer to
 
     @property
     def user_turns(self) -> tuple[str, ...]:
@@ -90,6 +92,8 @@ def _example(record: dict[str, Any], number: int, place: str, ignored: set[str])
         example = Example(identifier, category, text=take_text(fields, name), place=place)
     else:
         example = Example(identifier, category, tuple(take_conversation(fields, name, ignored)), place=place)
+    if (schema := fields.get("json_schema")) is not None:
+        example = replace(example, json_schema=schema if isinstance(schema, str) else json.dumps(schema, default=str))
     ignored.update(name for name in fields.keys() - ignored - _BOOKKEEPING if not _is_copy(name, fields[name], example))
     return example
 
