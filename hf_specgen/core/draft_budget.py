@@ -17,7 +17,7 @@ class Guide(Protocol):
         """How many tokens after the root are `sure`. Only the first few dozen are counted."""
 
     def covers(self, path: TokenPath) -> bool:
-        """If not, it knows nothing after this path, or after any longer one."""
+        """Whether it knows anything about the token after this path."""
 
     def sure(self, path: TokenPath) -> Candidates | None:
         """The candidates after this path, if they are so likely that the drafter need not be asked."""

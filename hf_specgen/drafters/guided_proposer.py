@@ -62,7 +62,7 @@ class GuidedProposer:
     def propose(self, budgets: Mapping[int, DraftBudget]) -> Mapping[int, Tree | Exception]:
         self._alone, others = {}, dict(budgets)
         for key, budget in budgets.items():
-            if (guide := self._guides.get(key)) is None or not guide.covers(()):
+            if (guide := self._guides.get(key)) is None:
                 continue
             guided, is_long = replace(budget, guide=guide), self._has_long_run(key)
             if self._inner.takes_guide(key) and not is_long:

@@ -1,5 +1,15 @@
 """Knows the longest suffix of a growing text that has occurred before."""
 
+from typing import NamedTuple
+
+
+class Suffix(NamedTuple):
+    """The longest suffix of some text that occurs in the automaton's."""
+
+    state: int
+    length: int
+    end: int  # a position after one of its occurrences
+
 
 class SuffixAutomaton:
     """As in SAM decoding (arXiv 2411.10666). A state is a set of substrings that end at the same positions."""
@@ -11,7 +21,7 @@ class SuffixAutomaton:
         self._lengths = [0]  # of a state's longest substring
         self._ends = [0]  # a position after one of its occurrences
         self._last = 0
-        self.match = (0, 0)  # the position after an earlier occurrence of the longest such suffix, and its length
+        self.repeated = Suffix(0, 0, 0)  # of the whole text, with an occurrence before its end
 
     def add(self, token: int) -> None:
         following, links, lengths = self._next, self._links, self._lengths
@@ -28,8 +38,18 @@ class SuffixAutomaton:
                 while state >= 0 and following[state].get(token) == known:
                     following[state][token] = clone
                     state = links[state]
-        self._last, self.match = new, (self._ends[links[new]], lengths[links[new]])
+        self._last, self.repeated = new, Suffix(links[new], lengths[links[new]], self._ends[links[new]])
         self._ends[links[new]] = len(self.tokens)  # a later match then copies from the newer occurrence
+
+    def after(self, suffix: Suffix, token: int) -> Suffix:
+        """For a text that goes on with a draft, which is not added."""
+        state, length, _ = suffix
+        while (following := self._next[state].get(token)) is None:
+            if not state:
+                return Suffix(0, 0, 0)
+            state = self._links[state]
+            length = self._lengths[state]
+        return Suffix(following, length + 1, self._ends[following])
 
     def _new_state(self, following: dict[int, int], link: int, length: int, end: int) -> int:
         self._next.append(following)

@@ -7,15 +7,15 @@ from operator import itemgetter
 from ...core.protocols import DraftRequest
 from ...core.suffix_array import SEPARATOR
 from ...core.tree import TokenPath
-from .automaton import SuffixAutomaton
+from .automaton import Suffix, SuffixAutomaton
 from .documents import Documents
-from .matches import DOCUMENT, EDITED, FOUND, PREDICTION, RESUMED, TEXT, Break, Edit, Match, Source
+from .matches import DOCUMENT, EDITED, FOUND, JUMPED, PREDICTION, RESUMED, TEXT, Break, Edit, Match, Source
 from .rates import MatchRates
-from .resuming import edit_before, matches_after
+from .resuming import edit_before, is_recent, matches_after
 
 # Of a match that a search finds. Retrieval's tables know more about shorter ones in the text. A prediction's count
 # only once something has been copied from it, so that a wrong one does not crowd out better drafts.
-SHORTEST = {TEXT: 6, PREDICTION: 4, DOCUMENT: 1}
+SHORTEST = {TEXT: 8, PREDICTION: 4, DOCUMENT: 1}
 LONG_COPY = {TEXT: 20, DOCUMENT: 20, PREDICTION: 8}  # tokens, after which a mismatch is taken for an edit
 CONFIRMED = 3  # tokens that match after an edit
 SETTLED = 32  # a match of this length is followed without looking around the breaks
@@ -37,7 +37,8 @@ class Copier:
         has_ids = encoded is not None and not encoded.is_floating_point()
         for token in [*(encoded[0].tolist() if encoded is not None and has_ids else ()), SEPARATOR, *request.prompt]:
             self._append(token)
-        self._by_path: dict[TokenPath, list[Guess]] = {}  # for one round
+        self._by_path: dict[TokenPath, list[Guess]] = {}  # these two last for one round
+        self._suffixes: dict[TokenPath, Suffix] = {}
         self._shortest = dict(SHORTEST)
         start = []
         if request.prediction is not None:
@@ -51,9 +52,11 @@ class Copier:
 
     def candidates(self, path: TokenPath) -> list[tuple[int, float]]:
         """Each match shares out only what the better ones leave."""
+        if not (guesses := self._guesses_after(path)):
+            return []
         found: dict[int, float] = {}
         left = 1.0
-        for rate, token, _ in self._guesses_after(path):
+        for rate, token, _ in guesses:
             if rate > LEAST_RATE and token != SEPARATOR and token not in found:
                 found[token], left = left * rate, left * (1 - rate)
         return sorted(found.items(), key=itemgetter(1), reverse=True)
@@ -68,31 +71,51 @@ class Copier:
             self._note_edits(guesses, token)
             self._append(token)
             matches = [self._checked(match.advanced()) for _, expected, match in guesses if expected == token]
+            matches = matches or self._in_text(())
         self._start_round(matches)
 
     def _append(self, token: int) -> None:
         (self._text.append if self._automaton is None else self._automaton.add)(token)
 
     def _start_round(self, followed: list[Match]) -> None:
-        matches = [*followed, *self._searched(is_settled=any(one.length >= SETTLED for one in followed))]
+        matches = list(followed)
+        breaks = [] if any(one.length >= SETTLED for one in followed) else list(self._breaks)
+        left = {at.source for at in breaks if is_recent(at, self._text)}
+        for match in self._searched(breaks):
+            matches.append(match._replace(kind=JUMPED) if match.kind == FOUND and match.source in left else match)
         best: dict[tuple[Source, int], Match] = {}
         for match in sorted(matches, key=self._rate, reverse=True):
             best.setdefault((match.source, match.position), match)
-        self._by_path = {(): self._guesses(list(best.values())[:MOST_MATCHES], ())}
+        self._by_path, self._suffixes = {(): self._guesses(list(best.values())[:MOST_MATCHES], ())}, {}
 
-    def _searched(self, is_settled: bool) -> Iterator[Match]:
-        for at in () if is_settled else self._breaks:
+    def _searched(self, breaks: list[Break]) -> Iterator[Match]:
+        for at in breaks:
             yield from matches_after(at, self._text) if len(self._text) > at.text_length else ()
-        if self._automaton is not None and self._automaton.match[1]:
-            yield Match(self._own, *self._automaton.match)
+        if self._automaton is not None and (repeated := self._automaton.repeated).length:
+            yield Match(self._own, repeated.end, repeated.length)
         for index, source in self._indexes:
             yield from (Match(source, *found) for found in index.longest_matches(self._text))
 
     def _guesses_after(self, path: TokenPath) -> list[Guess]:
         if (guesses := self._by_path.get(path)) is None:
             matches = [match.advanced() for _, token, match in self._guesses_after(path[:-1]) if token == path[-1]]
+            matches = matches or self._in_text(path)
             guesses = self._by_path[path] = self._guesses(matches, path) if matches else []
         return guesses
+
+    def _in_text(self, path: TokenPath) -> list[Match]:
+        """A drafter's own tokens may lead into a long match."""
+        if self._automaton is None:
+            return []
+        suffix = self._suffix_after(self._automaton, path)
+        return [Match(self._own, suffix.end, suffix.length)] if suffix.length >= SHORTEST[TEXT] else []
+
+    def _suffix_after(self, automaton: SuffixAutomaton, path: TokenPath) -> Suffix:
+        if not path:
+            return automaton.repeated
+        if path not in self._suffixes:
+            self._suffixes[path] = automaton.after(self._suffix_after(automaton, path[:-1]), path[-1])
+        return self._suffixes[path]
 
     def _guesses(self, matches: list[Match], path: TokenPath) -> list[Guess]:
         """The best first, but an earlier edit comes before the text that it would change."""
@@ -146,7 +169,7 @@ class Copier:
 
     def _checked(self, match: Match) -> Match:
         """Once a copy has clearly been resumed, its break is forgotten, and its edit is expected to come again."""
-        if (origin := match.origin) is None or match.length < CONFIRMED or match.kind == FOUND:
+        if (origin := match.origin) is None or match.length < CONFIRMED:
             return match
         if origin in self._breaks:
             self._breaks.remove(origin)
@@ -156,7 +179,7 @@ class Copier:
 
 
 def _is_long_copy(match: Match) -> bool:
-    if match.kind == FOUND:
+    if match.kind in (FOUND, JUMPED):
         return match.length >= LONG_COPY[match.source.name]
     return match.kind == RESUMED and match.origin is None
 

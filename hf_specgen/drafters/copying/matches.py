@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 TEXT, PREDICTION, DOCUMENT = "text", "prediction", "document"
-# How a match came about: by a search, by going on near a break, or by making an earlier edit again.
-FOUND, RESUMED, EDITED = "found", "resumed", "edited"
+# How a match came about: by a search, by one just after a break, by going on near a break, or by repeating an edit.
+FOUND, JUMPED, RESUMED, EDITED = "found", "jumped", "resumed", "edited"
 SKIPS = ("skips none", "skips one", "skips two", "skips three")  # guesses that the copy goes on so far after its break
 
 
@@ -43,6 +43,6 @@ class Match(NamedTuple):
     gap: int = 0  # for a skip: the tokens since the break
 
     def advanced(self) -> "Match":
-        kind = FOUND if self.kind == FOUND else RESUMED
+        kind = self.kind if self.kind in (FOUND, JUMPED) else RESUMED
         position = self.position + (not self.inserted)
         return Match(self.source, position, self.length + 1, kind, self.origin, self.inserted[1:])

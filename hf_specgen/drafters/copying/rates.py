@@ -1,16 +1,17 @@
 """How often a match is right about the next token, by its source, its kind and its length."""
 
 from ...utils.pickles import copy_attributes
-from .matches import DOCUMENT, EDITED, FOUND, PREDICTION, RESUMED, SKIPS, TEXT, Match
+from .matches import DOCUMENT, EDITED, FOUND, JUMPED, PREDICTION, RESUMED, SKIPS, TEXT, Match
 
 Bucket = tuple[str, str, int]
 # For sizes of 0, 1, 2 to 3, 4 to 7 and so on. The size is a match's `times` or `gap` if it has one, or else its length.
 _FOUND_IN = {
-    TEXT: (0.0, 0.3, 0.5, 0.75, 0.9, 0.96, 0.98, 0.99),
+    TEXT: (0.0, 0.0, 0.0, 0.0, 0.945, 0.98, 0.99),
     PREDICTION: (0.0, 0.1, 0.5, 0.85, 0.95, 0.98, 0.985, 0.99),
     DOCUMENT: (0.0, 0.05, 0.3, 0.7, 0.9, 0.96, 0.98, 0.99),
 }
 _OTHERS = {
+    JUMPED: (0.0, 0.3, 0.75, 0.92, 0.97, 0.985, 0.99),
     RESUMED: (0.5, 0.85, 0.94, 0.97, 0.98, 0.985, 0.99),
     EDITED: (0.0, 0.45, 0.88, 0.96),
     SKIPS[0]: (0.0, 0.25, 0.2, 0.1, 0.03),

@@ -57,7 +57,7 @@ class OverlappedState(RetrievalState):
         most_depth, end_tokens, branches = budget.depth, budget.end_tokens, budget.branches
         waiting: list[tuple[float, int, int, Children]] = []  # the best child that each node has left
         guide, start = budget.guide, len(contexts[0])
-        guided = {} if guide is None else {0: guide}  # the nodes after which it may know something
+        guided = {} if guide is None else {0: guide}  # to save time, it is asked only along paths that it covers
         children, node = iter(self.candidates(()) if guide is None else guide.merged((), self.candidates(()))), 0
         expanded = max(LEAST_EXPANDED, EXPANDED_SHARE * budget.max_nodes)
         for least in budget.min_probs:

@@ -35,10 +35,10 @@ class EchoModel:
         self.seconds = {"plain": 0.0, "fast": 0.0}  # for each token
         self.calls, self.running, self.error, self.fallback = 0, threading.Event(), None, None
 
-    def generate(self, ids, *, streamer, max_new_tokens, assistant_model=None, **_):
+    def generate(self, ids, *, streamer, max_new_tokens, assistant_model=None, prediction=None, **_):
         *prompt, last = ids[0].tolist()
         tokens = [*prompt, 0][:max_new_tokens]
-        self.calls += 1
+        self.calls, self.prediction, self.max_new_tokens = self.calls + 1, prediction, max_new_tokens
         self.running.set()
         try:
             streamer.put(ids)

@@ -44,6 +44,29 @@ def test_bad_input_is_refused_and_changes_nothing_else(handler, model, options, 
     assert update["problem"].startswith(message)
 
 
+def edit(handler, file, change):
+    return list(handler.compare(handler.Visitor(), 1, "", "Retrieval", "8", 0, None, "Edit a file", file, change))
+
+
+def test_a_file_is_the_prediction_and_gets_room_for_its_length(handler, model):
+    assert "Equal" in edit(handler, "x = 1\n" * 30, "Rename x.")[-1]["figures"]
+    assert (model.prediction, model.max_new_tokens) == ("x = 1\n" * 30, 180 + 48)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        (" ", "a", "The file is empty"),
+        ("a", None, "The change is empty"),
+        ("a" * 257, "a", "The file takes 257 tokens"),
+        ("a", "a" * 201, "The change has 201 characters"),
+    ],
+)
+def test_a_bad_edit_is_refused(handler, model, file, change, message):
+    (update,) = edit(handler, file, change)
+    assert (update["problem"].startswith(message), model.calls) == (True, 0)
+
+
 def test_accepted_drafts_are_marked_and_counted(handler):
     *_, last = compare(handler, "abcde\ud83c")  # it ends with half an emoji
     assert re.findall('"drafted">(.)', last["fast"]) == ["b", "c", "e", "?"]

@@ -195,3 +195,15 @@ def test_a_failure_is_shown_in_words_or_logged(page, model, caplog):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert page.locator("span.error").count() == 0
+
+
+def test_the_open_tab_decides_what_is_compared(visit, model):
+    page = visit()
+    page.get_by_role("tab", name="Edit a file").click()
+    page.locator("#file textarea").fill("<b>total</b> = 1")
+    click(page, "Compare")
+    expect(page.locator(".figures")).to_be_visible()
+    assert (model.prediction, "<b>total</b> = 1" in answer(page, "fast")) == ("<b>total</b> = 1", True)
+    page.get_by_role("tab", name="Ask").click()
+    finish(page, "hello")
+    assert (model.prediction, answer(page, "fast")) == (None, "hello")
