@@ -117,6 +117,8 @@ class SampledDraft:
                 logits[index], probs[index], len(places), hidden_state, self.state.request.generator
             )
             for token, place in zip(tokens, places, strict=True):
+                if constraints and logits[index, token] == -torch.inf:  # it only made up the number
+                    continue
                 node = tree.add(parent, token, self._shape.chances[place])
                 if below := self._shape.children(place):
                     self._level[node] = below

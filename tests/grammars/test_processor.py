@@ -99,7 +99,8 @@ def assert_no_draft_is_banned(output, tokenizer):
     for one in output.speculation.rounds:
         for row, tree in one.trees.items():
             for node in range(1, len(tree)):
-                assert start.deep_copy().consume_tokens([*texts[row], *tree.path_to(node)])
+                path = tree.path_to(node)  # a sampled tree has its shape beforehand, so it may go on after the end
+                assert 2 in path[:-1] or start.deep_copy().consume_tokens([*texts[row], *path])
             texts[row] = [*texts.get(row, ()), *one.tokens[row]]
 
 
@@ -124,10 +125,11 @@ def test_beside_graphs(stand_in, tokenizer, name):
     assert_no_draft_is_banned(output, tokenizer)
 
 
-def test_sampled_drafts_come_from_the_legal_tokens(llama, tokenizer):
+@pytest.mark.parametrize("verifier", ["block", "traversal", "multi-draft-greedy"])
+def test_sampled_drafts_come_from_the_legal_tokens(llama, tokenizer, verifier):
     drafter, options = load_drafter(llama, blurred(llama, noise=1), budget=8), {"do_sample": True, "top_k": 1}
     grammar = GrammarLogitsProcessor(tokenizer, json_schema=SCHEMA)
-    output = check(llama, drafter, lambda: grammar, verifier="block", **options)
+    output = check(llama, drafter, lambda: grammar, verifier=verifier, **options)
     assert output.speculation.tokens_per_pass > 3
     assert_no_draft_is_banned(output, tokenizer)
 

@@ -113,7 +113,8 @@ class PathState(EchoState):
         return tree
 
     def draft(self, budget: DraftBudget) -> Tree:
-        if not self._explored or (budget.guide is not None and budget.guide.sure_length > 1):
+        is_known = budget.guide is not None and budget.guide.sure_length > 1
+        if not self._explored or is_known or self.request.constraints:  # the early layers know of neither
             return super().draft(budget)
         chain = Tree.chain(self._early_path()[:-1][: budget.chain_length + 1])
         rate = (self._agreement.agreed + 1) / (self._agreement.compared + 2)

@@ -65,7 +65,7 @@ def test_text_that_repeats_itself_is_copied_from_its_own_drafts():
 @pytest.mark.parametrize("retrieval", [True, False])
 def test_a_draft_model_copies_only_with_retrieval(retrieval):
     drafter = load_drafter(wide_model(), blurred(wide_model()), budget=32, retrieval=retrieval)
-    assert (writing(FILE[:64], drafter, FILE[:64]).passes <= 5) == retrieval
+    assert (writing(FILE[:64], drafter, FILE[:64]).passes < 10) == retrieval
 
 
 @pytest.mark.usefixtures("steady_machine")
