@@ -3,7 +3,8 @@
     drafter = hf_specgen.load_drafter(model)
     output = model.generate(**inputs, assistant_model=drafter, max_new_tokens=256)
 
-Importing this package wraps `GenerationMixin.generate`. Calls without one of our drafters pass straight through.
+Importing this package wraps Transformers' `generate` and `generate_batch`. Calls without one of our drafters pass
+straight through.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,8 @@ except ImportError as _error:
     raise
 
 # isort: split
+from .api.attachment import attach, detach
+from .api.batch_generation import install_hook as _install_batch_hook
 from .api.generation import FallbackWarning
 from .api.generation import install_hook as _install_hook
 from .api.loading import load_drafter
@@ -40,6 +43,8 @@ __all__ = [
     "GrammarLogitsProcessor",
     "LongShortFusion",
     "NextTokenDrafter",
+    "attach",
+    "detach",
     "load_drafter",
     "optimal_acceptance",
     "train",
@@ -61,3 +66,4 @@ def __dir__() -> list[str]:
 
 _install_aliases()
 _install_hook()
+_install_batch_hook()

@@ -1,4 +1,4 @@
-"""The one hook on Transformers: a wrapper on `generate` that sends calls with our drafters to our engine."""
+"""The wrapper on `generate`, which sends calls with our drafters to our engine."""
 
 import functools
 import inspect
@@ -13,12 +13,12 @@ from transformers.utils import ModelOutput
 from ..core.stats import Speculation
 from ..core.suffix_array import SuffixArray
 from ..drafters.base import Drafter
-from ..drafters.custom import our_drafter
 from ..engine import Engine
 from ..hf import generate_call
 from ..hf.config import layer_count
 from ..runner import Unsupported
 from ..verifiers import Verifier, resolve_verifier
+from .attachment import drafter_for_call
 from .engines import open_engine
 from .predictions import Predictions, count_prediction
 from .rows import Rows
@@ -41,10 +41,13 @@ def install_hook() -> None:
     @functools.wraps(plain)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         assistant = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
-        if (drafter := our_drafter(assistant)) is None:
+        if (drafter := drafter_for_call(self, assistant)) is None and assistant is not False:
             return plain(self, *args, **kwargs)
         arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
-        del arguments["assistant_model"]
+        arguments.pop("assistant_model", None)
+        if drafter is None or getattr(arguments.get("generation_config"), "is_assistant", False):  # it drafts itself
+            arguments.pop("prediction", None)
+            return plain(self, **arguments)
         return generate_with(drafter, self, arguments, Speculation())
 
     generate.hf_specgen_hook = True  # type: ignore[attr-defined]
@@ -59,8 +62,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
 
     def note_fallback(reason: str) -> None:
         stats.fallback = reason
-        if drafter.first_fallback_for(reason):
-            warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
+        warn_of_fallback(drafter, reason)
 
     def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
@@ -86,7 +88,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
 
     if reason := generate_call.other_decoding_method(model, arguments):
         note_fallback(reason)
-        output = GenerationMixin.generate(model, **arguments)
+        output = GenerationMixin.generate(model, assistant_model=False, **arguments)
         _count_plain_steps(stats, model, output, generate_call.prompt_length(model, arguments))
     else:
         output = generate_call.generate_through(decode, model, arguments)
@@ -122,6 +124,11 @@ def _run(
         call.streamer.end()
     sampler = rows.sequences[0].sampler  # scores and logits are only kept when all rows share it
     return generate_call.build_output(call, sequences, sampler.scores, sampler.logits, batch.hidden_states, cache)
+
+
+def warn_of_fallback(drafter: Drafter[Any], reason: str) -> None:
+    if drafter.first_fallback_for(reason):
+        warnings.warn(f"Generating without speculation: {reason}.", FallbackWarning, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

@@ -1,7 +1,8 @@
-"""Stream an answer, then print its speed."""
+"""Stream an answer and print its speed, or answer a file of prompts."""
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 from transformers import TextStreamer
@@ -10,7 +11,8 @@ from ..api.loading import load_drafter
 from ..bench.measure import measure
 from ..hf.chat import encode, generate_arguments
 from ..verifiers import NAMES
-from .options import add_shared_arguments, count, drafter_options, load_target, seed, verifier
+from . import generate_file
+from .options import add_drafter_arguments, add_shared_arguments, chosen_drafter_options, load_target, seed, verifier
 
 # A terminal would obey these instead of showing them.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -22,22 +24,12 @@ class _Printer(TextStreamer):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt")
+    parser.add_argument("prompt", nargs="?")
+    parser.add_argument("--prompts", metavar="FILE|ID", help="answer these instead, in any format that train reads")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="for those answers, as JSON lines; a run resumes")
+    parser.add_argument("--overwrite", action="store_true", help="start that file anew")
     add_shared_arguments(parser, max_new_tokens=256)
-    parser.add_argument(
-        "--drafter",
-        default="auto",
-        metavar="SOURCE",
-        help="auto (the default), self, retrieval, echo, or a folder or Hub id",
-    )
-    parser.add_argument(
-        "--bits", type=int, choices=[4, 8], help="for self: the size of the copy's weights (default: 4)"
-    )
-    parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
-    parser.add_argument("--local-head", metavar="SOURCE", help="for a DFlash drafter: a DeLS-Spec head")
-    parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
-    parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
-    parser.add_argument("--retrieval", action="store_const", const=True, help="for a draft model or network: add it")
+    add_drafter_arguments(parser)
     parser.add_argument(
         "--verifier",
         default="match",
@@ -49,11 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if not options.prompt.strip():
+    if (options.prompts is None) != (options.output is None) or (options.prompts and options.prompt is not None):
+        raise ValueError("Give either a prompt, or both `--prompts` and `--output`.")
+    if options.prompts is None and not (options.prompt or "").strip():
         raise ValueError("The prompt is empty: put some text after the options.")
-    own = {name: getattr(options, name) for name in ("bits", "exit_layer", "local_head", "alpha", "beta", "retrieval")}
-    settings = drafter_options(options) | {name: value for name, value in own.items() if value is not None}
-    rule = verifier(options.verifier)
+    settings, rule = chosen_drafter_options(options), verifier(options.verifier)
+    if options.prompts is not None:
+        return generate_file.run(options, settings, rule)
     model, tokenizer = load_target(options)
     prompt = encode(tokenizer, [options.prompt], options.raw)
     arguments: dict[str, Any] = generate_arguments(

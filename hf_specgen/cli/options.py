@@ -43,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, samples: bool = True) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
     add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
@@ -51,11 +51,35 @@ def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -
     placing("--quantize", choices=["4bit", "8bit"], help="load the model through bitsandbytes")
     placing("--offload", action="store_true", help="leave the model's layers on disk, and fetch them for each pass")
     add("--max-new-tokens", type=count, default=max_new_tokens, metavar="N", help="default: %(default)s")
-    add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
+    if samples:
+        add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
     add("--shape", default="tree", choices=["tree", "chain"], help="the shape of the drafts (default: tree)")
     add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
     add("--no-graphs", dest="graphs", action="store_false", help="on a GPU, do not replay passes as CUDA graphs")
+
+
+def add_drafter_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--drafter",
+        default="auto",
+        metavar="SOURCE",
+        help="auto (the default), self, retrieval, echo, or a folder or Hub id",
+    )
+    parser.add_argument(
+        "--bits", type=int, choices=[4, 8], help="for self: the size of the copy's weights (default: 4)"
+    )
+    parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
+    parser.add_argument("--local-head", metavar="SOURCE", help="for a DFlash drafter: a DeLS-Spec head")
+    parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
+    parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
+    parser.add_argument("--retrieval", action="store_const", const=True, help="for a draft model or network: add it")
+
+
+def chosen_drafter_options(options: argparse.Namespace) -> dict[str, Any]:
+    """With those of `add_drafter_arguments`."""
+    own = {name: getattr(options, name) for name in ("bits", "exit_layer", "local_head", "alpha", "beta", "retrieval")}
+    return drafter_options(options) | {name: value for name, value in own.items() if value is not None}
 
 
 def drafter_options(options: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What the engine, the drafters and the verifiers know of each other. A sequence is named by an integer key."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -30,6 +30,7 @@ class DraftRequest:
     warp: Warp | None = None  # its sampling settings, if its tokens are sampled on the device
     prediction: SuffixArray | None = None  # text that the caller expects the answer to resemble
     constraints: Sequence[Constraint] = ()
+    user: Hashable = None  # whose tables it reads and adds to
 
 
 class ScoredTree(NamedTuple):

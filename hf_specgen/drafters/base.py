@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
@@ -27,6 +27,7 @@ from ..core.protocols import DraftRequest, VerifyResult
 from ..core.stats import Totals
 from ..core.top_k import TopK
 from ..core.tree import MAX_NODES, TokenPath
+from ..hf.config import shallow_copy
 from ..hf.generate_call import Call
 from ..hf.token_ids import as_texts, token_ids
 from ..runner import Batch, ModelRunner
@@ -221,6 +222,7 @@ class Drafter(Savable, Generic[Memory]):
         self.stats, self.documents, self._match_rates = Totals(), self.loaded_documents, MatchRates()
         self._memory, self._history, self._tree_rates = self.loaded_memory(), History(), TreeRates()
         self._rank_rates: dict[Hashable, RankRates] = {}
+        self._users: dict[Hashable, Any] = {}
 
     @property
     def memory(self) -> Memory:
@@ -236,6 +238,16 @@ class Drafter(Savable, Generic[Memory]):
 
     def tree_rates(self) -> TreeRates:
         return self._tree_rates if self.settings.remember else TreeRates()
+
+    def for_user(self, user: Hashable) -> Self:
+        """A twin that shares the weights and documents but learns apart, so that no user's text speeds up another's."""
+        if user is None:
+            return self
+        if user not in self._users:
+            twin = shallow_copy(self, loaded_documents=self.documents)
+            twin.reset()
+            self._users[user] = twin
+        return self._users[user]
 
     def match_rates(self) -> MatchRates:
         return self._match_rates if self.settings.remember else MatchRates()
@@ -272,7 +284,7 @@ class Drafter(Savable, Generic[Memory]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 kept other estimates of speed. They are learned again within a few passes.
         estimates = {"_history": History(), "_tree_rates": TreeRates(), "_match_rates": MatchRates()}
-        restore_attributes(self, {**estimates, "documents": Documents(), **state})
+        restore_attributes(self, {**estimates, "documents": Documents(), "_users": {}, **state})
         vars(self).pop("_experience", None)
 
     def __repr__(self) -> str:

@@ -39,7 +39,7 @@ class GuidedProposer:
 
     def add(self, key: int, request: DraftRequest) -> None:
         self._inner.add(key, request)
-        drafter, copier = self._drafter, None
+        drafter, copier = self._drafter.for_user(request.user), None
         if drafter.has_retrieval or drafter.documents or request.prediction is not None:
             copier = Copier(request, drafter.documents, drafter.match_rates(), from_text=drafter.has_retrieval)
         if copier is not None or request.constraints:

@@ -37,7 +37,7 @@ class Proposer:
         if (sampling := request.sampling) is not None:
             self.drafter.check_can_sample()
             self._rank_rates[key] = self.drafter.rank_rates((sampling.name, self.branches and sampling.branches))
-        state = self.states[key] = self.drafter.begin(request)
+        state = self.states[key] = self.drafter.for_user(request.user).begin(request)
         if self._target is not None:
             state.with_kernels, state.place = self._target.with_kernels, (self._target, key)
 

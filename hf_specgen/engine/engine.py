@@ -47,6 +47,8 @@ class Engine:
         for sequence in group:
             sequence.key = self.batch.add(sequence.prompt, len(sequence.prompt) + sampler.max_length - sampler.length)
             sequence.root = sequence.prompt[-1] if sequence.prompt else -1
+            if sequence.prefixes is not None:
+                sequence.cached_tokens = self.batch.restore(sequence.key, sequence.prefixes)
         self._groups.append(group)
 
     def abort(self, *sequences: Sequence) -> None:
@@ -173,6 +175,8 @@ class Engine:
                     with _ending_on_error(group):
                         self._observe(one, scored[one.key], path)
                 one.tokens += path.tokens[:count]
+                if len(one.tokens) == count:  # others may be waiting for this prompt
+                    self._store(one)
                 one.root, one.finished = path.tokens[-1], one.sampler.is_padding(member)
                 if one.finished:
                     self._stop_drafting(one)
@@ -193,11 +197,16 @@ class Engine:
                 warp,
                 sequence.prediction,
                 sequence.constraints,
+                sequence.user,
             )
             self._proposer.add(sequence.key, request)
             self._drafted_for.add(sequence.key)
         result = VerifyResult(scored.tree, *path, scored.top_k, scored.aux_states_along(path.nodes))
         self._proposer.observe(sequence.key, result)
+
+    def _store(self, sequence: Sequence) -> None:
+        if sequence.prefixes is not None and sequence.error is None:
+            self.batch.store(sequence.key, sequence.prompt + sequence.tokens, sequence.prefixes)
 
     def _stop_drafting(self, sequence: Sequence) -> None:
         if sequence.key in self._drafted_for:
@@ -211,6 +220,7 @@ class Engine:
         sequences = [sequence for group in groups for sequence in group]
         for sequence in sequences:
             sequence.finished = True
+            self._store(sequence)
             self._stop_drafting(sequence)
         self.batch.remove({sequence.key for sequence in sequences})
 

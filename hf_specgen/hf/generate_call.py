@@ -199,7 +199,8 @@ def generate_through(decode: Callable[[Call], Any], model: Any, arguments: dict[
             call.max_depth = int(config.num_assistant_tokens)
         return decode(call)
 
-    return GenerationMixin.generate(model, custom_generate=loop, **arguments)
+    # False keeps an attached drafter out of this inner call.
+    return GenerationMixin.generate(model, custom_generate=loop, assistant_model=False, **arguments)
 
 
 def prepare_own_call(
@@ -219,11 +220,15 @@ def prepare_own_call(
 
 
 def neutral_call(model: Any, arguments: dict[str, Any], steps: int) -> Call:
-    # A view, because `generate` fills every gap from the model's own settings, and stores positions on some models.
-    neutral = make_view(model)
-    vars(neutral)["generation_config"] = GenerationConfig()
     arguments.update(max_new_tokens=steps, use_cache=True, pad_token_id=0)
-    return generate_through(lambda call: call.on(model), neutral, arguments)
+    return generate_through(lambda call: call.on(model), without_defaults(model), arguments)
+
+
+def without_defaults(model: Any) -> Any:
+    """A view, because `generate` fills every gap from the model's own settings, and stores positions on some models."""
+    view = make_view(model)
+    vars(view)["generation_config"] = GenerationConfig()
+    return view
 
 
 def decode_plainly(call: Call) -> Any:

@@ -19,6 +19,7 @@ from ..hf.placement import input_device
 from ..hf.view import RealPasses, make_view
 from .aux_states import AuxStates
 from .capabilities import Unsupported
+from .prefix_cache import PrefixCache
 
 APPEND_STEP = 128  # tokens in one pass of `append`
 
@@ -91,6 +92,14 @@ class Batch(ABC):
             raise Unsupported(f"{type(self.model).__name__} needs padded passes, which a new sequence cannot join")
         self._added += 1
         return self._added - 1
+
+    def restore(self, key: int, prefixes: PrefixCache) -> int:
+        """Take over what is known of a new sequence's prompt, if this kind of batch can. Returns how many tokens."""
+        return 0
+
+    def store(self, key: int, tokens: Sequence[int], prefixes: PrefixCache) -> None:
+        """Keep this sequence's keys and values for later prompts, if this kind of batch can."""
+        return
 
     def capture_aux_states(self, indices: Sequence[int]) -> None:
         """From now on, collect these of the model's `hidden_states`."""

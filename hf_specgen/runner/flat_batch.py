@@ -25,6 +25,7 @@ from .flat_attention import FLAT_ATTENTION, FlatAttention, flat_cache
 from .flat_pass import PoolPass, Segment, placeholder_mask, plan_pass
 from .fused_rotation import defer_rotations
 from .kv_pool import KVPool
+from .prefix_cache import PrefixCache
 from .workspace import Shapes, Workspace, Workspaces
 
 PREFILL_TOKENS = 1024  # of prompts in one pass
@@ -106,6 +107,15 @@ class FlatBatch(Batch):
             self._rows[key] = _Row(unread=prompt[:-1])
         self._added += 1
         return key
+
+    def restore(self, key: int, prefixes: PrefixCache) -> int:
+        row = self._rows[key]
+        row.length = prefixes.restore(row.unread, self.pools, key)
+        del row.unread[: row.length]
+        return row.length
+
+    def store(self, key: int, tokens: Sequence[int], prefixes: PrefixCache) -> None:
+        prefixes.store(tokens[: self.length(key)], self.pools, key)
 
     def length(self, key: int) -> int:
         return self._rows[key].length

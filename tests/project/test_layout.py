@@ -13,7 +13,7 @@ LAYERS = [
     ["drafters", "verifiers"],
     ["engine"],
     ["api"],
-    ["training", "bench"],
+    ["training", "bench", "serve"],
     ["cli"],
 ]
 

@@ -123,7 +123,7 @@ class CascadeProposer(Proposer):
     def add(self, key: int, request: DraftRequest) -> None:
         super().add(key, request)
         if request.sampling is None:
-            self._cascades[key] = Cascade(self.states[key], *self.drafter.learned)
+            self._cascades[key] = Cascade(self.states[key], *self.drafter.for_user(request.user).learned)
 
     def remove(self, key: int) -> None:
         self._cascades.pop(key, None)

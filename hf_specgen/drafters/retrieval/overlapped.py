@@ -134,7 +134,7 @@ class OverlappedProposer(Proposer):
     states: dict[int, OverlappedState]
 
     def add(self, key: int, request: DraftRequest) -> None:
-        self.states[key] = OverlappedState(request, self.drafter.memory)
+        self.states[key] = OverlappedState(request, self.drafter.for_user(request.user).memory)
 
     def propose(self, budgets: Mapping[int, DraftBudget]) -> dict[int, Tree | Exception]:
         return {key: self.states[key].tree(budget) for key, budget in budgets.items()}
