@@ -17,6 +17,7 @@ from ..drafters.custom import our_drafter
 from ..engine import Engine
 from ..hf import generate_call
 from ..hf.config import layer_count
+from ..hf.current_call import in_call
 from ..runner import Unsupported
 from ..verifiers import Verifier, resolve_verifier
 from .engines import open_engine
@@ -40,6 +41,10 @@ def install_hook() -> None:
 
     @functools.wraps(plain)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with in_call():
+            return dispatch(self, args, kwargs)
+
+    def dispatch(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assistant = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
         if (drafter := our_drafter(assistant)) is None:
             return plain(self, *args, **kwargs)

@@ -1,5 +1,6 @@
 """The `prediction` of a `generate` call: text that the answer will probably resemble."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,14 +36,15 @@ def _index(text: Any, config: Any, tokenizer: Any) -> SuffixArray | None:
 
 def count_prediction(stats: Totals, prediction: SuffixArray, answer: Sequence[int]) -> None:
     """As in OpenAI's API, a prediction's tokens are accepted if they appear in the answer, and else rejected."""
-    accepted, text = 0, list(answer)
+    text, copied = list(answer), Counter[int]()
     while text:
         length = _run_at_end(prediction, text)
         is_run = length >= min(SHORTEST_RUN, len(prediction))
-        accepted += length * is_run
+        copied.update(text[-length:] if is_run else ())
         del text[-length if is_run else -1 :]
-    stats.accepted_prediction_tokens += min(accepted, len(prediction))
-    stats.rejected_prediction_tokens += max(len(prediction) - accepted, 0)
+    accepted = (copied & Counter(prediction.tokens)).total()  # a token that the answer repeats counts only once
+    stats.accepted_prediction_tokens += accepted
+    stats.rejected_prediction_tokens += len(prediction) - accepted
 
 
 def _run_at_end(prediction: SuffixArray, text: list[int]) -> int:

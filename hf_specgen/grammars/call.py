@@ -9,7 +9,7 @@ from ..hf.generate_call import Call
 from ..hf.processors import for_row, is_row_wise
 from .matcher import MatcherConstraint
 from .prefix_function import PrefixConstraint, PrefixFunction, Steps
-from .processor import GrammarLogitsProcessor
+from .processor import GrammarLogitsProcessor, GrammarRows
 from .with_xgrammar import XGrammarMatcher, is_xgrammar
 
 
@@ -23,16 +23,14 @@ class Grammars:
         self._call, self.processors = call, list(call.processors)
         self._functions: list[PrefixFunction] = []
         for index, one in enumerate(call.processors):
-            if isinstance(one, GrammarLogitsProcessor):
-                one._rows.follow(call.input_ids)
-            elif type(one) is PrefixConstrainedLogitsProcessor and one._num_beams == 1:
+            if type(one) is PrefixConstrainedLogitsProcessor and one._num_beams == 1:
                 self._functions.append(PrefixFunction(one, call))
                 self.processors[index] = self._functions[-1].processor
 
     def processors_of(self, row: int) -> list[Any]:
         """For a call whose processors all split by row."""
         return [
-            one._rows.for_row(row) if isinstance(one, GrammarLogitsProcessor) else for_row(one, row)
+            GrammarRows(one._rows.start) if isinstance(one, GrammarLogitsProcessor) else for_row(one, row)
             for one in self.processors
         ]
 
@@ -46,7 +44,7 @@ class Grammars:
         found: list[Constraint] = [PrefixConstraint(function, row) for function in self._functions]
         for one in self._call.processors:
             if isinstance(one, GrammarLogitsProcessor):
-                found.append(MatcherConstraint(one._rows.rows[row].matcher))
+                found.append(MatcherConstraint(one._rows.start))
             elif is_xgrammar(one):
                 found.append(MatcherConstraint(XGrammarMatcher.of(one, row)))
         return tuple(found)

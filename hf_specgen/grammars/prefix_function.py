@@ -6,6 +6,7 @@ a position once all rows are certain up to there, and its answers are kept for T
 
 import copy
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..core.constraint import Legal
 from ..core.tree import TokenPath
 from ..hf.generate_call import Call
-from ..hf.processors import bans_only_end_tokens, end_tokens, host_checked_length, is_row_wise
+from ..hf.processors import end_tokens, host_checked_length, is_row_wise, may_ban
 
 LARGEST_VOCABULARY = 2**24
 
@@ -38,6 +39,11 @@ class _Position(NamedTuple):
     answers: list[Any]  # for each row, the allowed tokens. An exception is the last entry
     legal: dict[int, Legal | None]  # the same as masks, for the rows that have needed one
 
+    def legal_in(self, row: int) -> Legal | None:
+        if row not in self.legal:
+            self.legal[row] = _as_legal(np.array(self.answers[row]))
+        return self.legal[row]
+
 
 class PrefixFunction:
     steps: Steps
@@ -47,10 +53,11 @@ class PrefixFunction:
         self.processor = copy.copy(processor)
         self.processor._prefix_allowed_tokens_fn = self._answer
         self._asked: dict[int, _Position] = {}  # by the number of tokens before it
-        self._end_tokens, self._checked_length = end_tokens(call.criteria), host_checked_length(call.criteria)
         # Another processor could overrule a forced token, and a user's criterion could stop before it.
-        others = [one for one in call.processors if one is not processor]
-        self._runs_ahead = all(map(bans_only_end_tokens, others)) and all(map(is_row_wise, call.criteria))
+        banned = [may_ban(one) for one in call.processors if one is not processor]
+        self._runs_ahead = None not in banned and all(map(is_row_wise, call.criteria))
+        self._uncertain = end_tokens(call.criteria).union(*(own for own in banned if own))  # even if they are forced
+        self._checked_length = host_checked_length(call.criteria)
 
     def legal(self, row: int, path: TokenPath) -> Legal | None:
         position = self._at(len(path))
@@ -58,9 +65,7 @@ class PrefixFunction:
             return None
         if path and position.ids[row, -len(path) :].tolist() != list(path):
             return None
-        if row not in position.legal:
-            position.legal[row] = _as_legal(np.array(position.answers[row]))
-        return position.legal[row]
+        return position.legal_in(row)
 
     def _at(self, ahead: int) -> _Position | None:
         """None if the text is not certain up to there."""
@@ -69,7 +74,10 @@ class PrefixFunction:
             ids = self._forced(self._at(ahead - 1)) if ahead else self.steps.ids
             if ids is None:
                 return None
+            random_state = torch.get_rng_state()
             self._asked[length] = _Position(ids, self._ask(ids), {})
+            # If it draws random numbers, running ahead would take those that sampling is to get.
+            self._runs_ahead &= torch.equal(random_state, torch.get_rng_state())
         return self._asked[length]
 
     def _forced(self, position: _Position | None) -> Tensor | None:
@@ -79,10 +87,10 @@ class PrefixFunction:
         running = [row for row in range(len(position.ids)) if not self.steps.is_padding(row)]
         column = [self.steps.padding] * len(position.ids)
         for row in running:
-            allowed = position.answers[row]
-            if len(allowed) != 1 or type(allowed[0]) is not int or allowed[0] < 0 or allowed[0] in self._end_tokens:
+            legal = position.legal_in(row)
+            if legal is None or len(legal.few) != 1 or legal.few[0] in self._uncertain:
                 return None
-            column[row] = allowed[0]
+            column[row] = legal.few[0]
         ids = torch.cat([position.ids, position.ids.new_tensor(column)[:, None]], dim=1)
         return None if ids.shape[1] >= self._checked_length and self._criteria(ids, None)[running].any() else ids
 
@@ -91,7 +99,7 @@ class PrefixFunction:
         for row, own in enumerate(ids):
             try:
                 allowed = self._function(row, own)
-                answers.append(allowed.tolist() if hasattr(allowed, "tolist") else list(allowed))
+                answers.append(allowed.tolist() if hasattr(allowed, "tolist") else _as_list(allowed))
             except Exception as error:  # it is raised when decoding gets here
                 return [*answers, error]
             if not answers[-1]:  # the processor raises at this row, and asks about no further one
@@ -106,6 +114,15 @@ class PrefixFunction:
         if isinstance(answer := position.answers[row], Exception):
             raise answer
         return answer
+
+
+def _as_list(allowed: Any) -> list[Any]:
+    """A copy, since the function may use its list again."""
+    return (
+        [one.tolist() for one in allowed]
+        if any(isinstance(one, Tensor) for one in islice(allowed, 1))
+        else list(allowed)
+    )
 
 
 def _as_legal(allowed: NDArray[Any]) -> Legal | None:

@@ -1,16 +1,16 @@
 """A logits processor that keeps the answer within a grammar."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedTokenizerFast
 
 from ..core.constraint import without_banned
 from ..hf.config import token_set
+from ..hf.current_call import current_call
 from ..utils.text import show_value
 
 if TYPE_CHECKING:
@@ -45,9 +45,11 @@ class GrammarLogitsProcessor(LogitsProcessor):
             raise ValueError(f"Give exactly one of `json_schema`, `regex` and `lark`, not {len(given)} of them.")
         if not isinstance(tokenizer, PreTrainedTokenizerFast):
             raise TypeError(f"`tokenizer` must be a fast tokenizer from `AutoTokenizer`, not {show_value(tokenizer)}.")
-        end_tokens = tuple(sorted(token_set(tokenizer.eos_token_id if eos_token_id is None else eos_token_id)))
-        if not end_tokens or not all(0 <= token < len(tokenizer) for token in end_tokens):
-            raise ValueError("A grammar needs one of the tokenizer's tokens to end on: pass it as `eos_token_id`.")
+        end_tokens = tuple(token_set(tokenizer.eos_token_id if eos_token_id is None else eos_token_id))
+        if not end_tokens or not all(isinstance(token, int) and 0 <= token < len(tokenizer) for token in end_tokens):
+            raise ValueError(
+                "A grammar needs the id of one of the tokenizer's tokens to end on: pass it as `eos_token_id`."
+            )
         try:
             from .with_llguidance import LLGuidanceMatcher
         except ModuleNotFoundError as error:
@@ -55,8 +57,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         self._rows = GrammarRows(LLGuidanceMatcher.compile(tokenizer, given[0], sources[given[0]], end_tokens))
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self._rows.follow(input_ids)
-        return without_banned(scores, np.stack([self._rows.mask(row) for row in range(len(input_ids))]))
+        return self._rows(input_ids, scores)
 
 
 class _Row(NamedTuple):
@@ -65,41 +66,27 @@ class _Row(NamedTuple):
 
 
 class GrammarRows:
-    """The state of each row. A processor is not told when a call starts, so that is read from the ids."""
+    """The processor itself, with the state of each row of one call."""
 
     def __init__(self, start: "LLGuidanceMatcher") -> None:
-        self._start = start
-        self._only_ends = np.zeros_like(start.mask())
-        self._only_ends[list(start.end_tokens)] = True
+        self.start = start
+        self._call: object = None
         self._prompts = torch.zeros(0, 0)
-        self.rows: list[_Row] = []
+        self._rows: list[_Row] = []
 
-    def follow(self, input_ids: Tensor) -> None:
-        """A call goes on if a row adds one token to what was seen. Beams swap rows, and assisted decoding goes back."""
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         ids, (rows, length) = input_ids.cpu(), self._prompts.shape
-        has_prompts = len(ids) == rows and ids.shape[1] > length and torch.equal(ids[:, :length], self._prompts)
-        answers = ids[:, length:].tolist() if has_prompts else []
-        if any(answer[:-1] == old.answer[: len(answer) - 1] for answer in answers for old in self.rows):
-            self.rows = [self._after(answer, self.rows) for answer in answers]
+        if self._call is current_call.get() and len(ids) == rows and torch.equal(ids[:, :length], self._prompts):
+            self._rows = [self._after(answer) for answer in ids[:, length:].tolist()]
         else:
-            self._prompts, self.rows = ids.clone(), [_Row([], self._start)] * len(ids)
+            self._call, self._prompts, self._rows = current_call.get(), ids.clone(), [_Row([], self.start)] * len(ids)
+        masks = [self.start.only_ends if matcher is None else matcher.mask() for _, matcher in self._rows]
+        return without_banned(scores, np.stack(masks))
 
-    def mask(self, row: int) -> NDArray[np.bool_]:
-        matcher = self.rows[row].matcher
-        return self._only_ends if matcher is None else matcher.mask()
-
-    def for_row(self, row: int) -> Callable[[Tensor, Tensor], Tensor]:
-        """The processor for one row of the batch that was last followed, so that the rows can advance apart."""
-
-        def process(input_ids: Tensor, scores: Tensor) -> Tensor:
-            self.rows[row] = self._after(input_ids[0, self._prompts.shape[1] :].tolist(), [self.rows[row]])
-            return without_banned(scores, self.mask(row))
-
-        return process
-
-    def _after(self, answer: list[int], known: list[_Row]) -> _Row:
+    def _after(self, answer: list[int]) -> _Row:
+        """Beams swap rows, and Transformers' assisted decoding goes back."""
         before = answer[:-1]
-        read, matcher = next((old for old in known if old.answer == before), _Row([], self._start))
+        read, matcher = next((old for old in self._rows if old.answer == before), _Row([], self.start))
         for token in answer[len(read) :]:
             matcher = None if matcher is None else matcher.after(token)
         return _Row(answer, matcher)

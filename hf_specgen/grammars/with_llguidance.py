@@ -1,8 +1,8 @@
 """Compiles and follows grammars with llguidance, which is imported only when one is made."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,8 +29,8 @@ class LLGuidanceMatcher:
     def compile(cls, tokenizer: Any, kind: str, source: Any, end_tokens: tuple[int, ...]) -> "LLGuidanceMatcher":
         if kind == "json_schema":
             grammar = LLMatcher.grammar_from_json_schema(_schema(source), defaults=JSON_STYLE)
-        elif isinstance(text := getattr(source, "pattern", source), str):
-            grammar = LLMatcher.grammar_from_regex(text) if kind == "regex" else LLMatcher.grammar_from_lark(text)
+        elif isinstance(source, str):
+            grammar = LLMatcher.grammar_from_regex(source) if kind == "regex" else LLMatcher.grammar_from_lark(source)
         else:
             raise TypeError(f"`{kind}` must be a string, not {show_value(source)}.")
         known, key = _converted.setdefault(tokenizer, {}), (len(tokenizer), end_tokens)
@@ -48,6 +48,12 @@ class LLGuidanceMatcher:
         state = self.state.deep_copy()
         return LLGuidanceMatcher(state, self.end_tokens) if state.try_consume_tokens([token]) else None
 
+    @cached_property
+    def only_ends(self) -> NDArray[np.bool_]:
+        mask = np.zeros_like(self.mask())
+        mask[list(self.end_tokens)] = True
+        return mask
+
     def mask(self) -> NDArray[np.bool_]:
         mask = unpacked(self.state.compute_bitmask())
         if self.state.is_error():
@@ -64,12 +70,12 @@ def _schema(source: Any) -> str:
     if hasattr(source, "model_json_schema"):  # a Pydantic model
         source = source.model_json_schema()
     try:
-        schema = json.loads(source) if isinstance(source, str) else source
-    except ValueError as error:
-        raise ValueError(f"`json_schema` is not valid JSON ({error}): correct it, or pass a dict.") from None
-    if not isinstance(schema, Mapping):
+        schema = json.loads(source if isinstance(source, str) else json.dumps(source))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"`json_schema` is not valid JSON ({error}): correct it.") from None
+    if not isinstance(schema, dict):
         raise TypeError(f"`json_schema` must be a dict, its JSON or a Pydantic model, not {show_value(source)}.")
-    return json.dumps(dict(schema))
+    return json.dumps(schema)
 
 
 def _cause(state: LLMatcher) -> str:

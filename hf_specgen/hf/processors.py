@@ -42,9 +42,19 @@ def is_row_wise(processor_or_criterion: Any) -> bool:
     return type(processor_or_criterion) in _ROW_WISE
 
 
-def bans_only_end_tokens(processor: Any) -> bool:
-    """Whether any other token that is the only one allowed stays so. A forced end changes only the last step."""
-    return type(processor) in _WARPERS or type(processor) in _BAN_ONLY_END_TOKENS
+def may_ban(processor: Any) -> set[int] | None:
+    """The tokens, apart from end tokens, that it could ever ban. None if that is not known.
+
+    Warpers always leave the likeliest token, and a forced end changes only the last step.
+    """
+    kind = type(processor)
+    if kind in _WARPERS or kind in _BAN_ONLY_END_TOKENS:
+        return set()
+    if kind is transformers.SuppressTokensLogitsProcessor:
+        return set(processor.suppress_tokens.tolist())
+    if kind is transformers.SuppressTokensAtBeginLogitsProcessor:
+        return set(processor.begin_suppress_tokens.tolist())
+    return None
 
 
 def for_row(processor: Any, row: int) -> Any:

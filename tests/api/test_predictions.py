@@ -39,6 +39,11 @@ def test_it_realigns_and_is_counted(prediction, passes, accepted, rejected):
         assert (own.accepted_prediction_tokens, own.rejected_prediction_tokens) == (accepted, rejected)
 
 
+def test_tokens_that_the_answer_repeats_count_once():
+    stats = writing([4, 5, 6, 7] * 9, load_drafter(wide_model(), budget=32), prediction=list(range(4, 30)))
+    assert (stats.accepted_prediction_tokens, stats.rejected_prediction_tokens) == (4, 22)
+
+
 def test_a_wrong_one_changes_no_tree_and_does_not_spoil_the_next():
     first, second = (load_drafter(wide_model(), budget=32) for _ in range(2))
     stats = writing(ANSWER, first, prediction=OTHER)

@@ -78,7 +78,7 @@ def test_sequences_join_and_leave_between_steps(model_type, source, requests, pr
                     engine.abort(one)
             engine.step()
         finish(engine)
-        assert not any(pool.regions for pool in engine.batch._pools)
+        assert not any(pool.regions for pool in engine.batch.pools)
     for one, (_, count, _, stays) in zip(sequences, requests, strict=True):
         assert (one.finished, one.error) == (True, None)
         assert one.tokens == plain(model, one.prompt, count)[: len(one.tokens) if stays is not None else None]

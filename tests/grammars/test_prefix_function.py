@@ -1,5 +1,6 @@
 """A `prefix_allowed_tokens_fn` that keeps state gets plain decoding's calls, and still speeds drafts up."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +50,15 @@ def test_tensors_and_a_list_that_is_used_again(llama):
         return shared
 
     assert compare(llama, overwriting).passes == compare(llama, lambda *at: torch.tensor(forced(*at))).passes == 5
+
+
+@pytest.mark.parametrize("form", [lambda one: [np.int64(one)], lambda one: [torch.tensor(one)], lambda one: (one, one)])
+def test_other_forms_of_one_token_beside_suppressed_ones(llama, form):
+    assert compare(llama, lambda *at: form(*forced(*at)), suppress_tokens=[1]).passes == 5
+
+
+def test_one_that_draws_random_numbers_keeps_the_seeds_text(llama):
+    assert compare(llama, lambda *_: [int(torch.randint(4, 96, ()))], do_sample=True).passes <= 33
 
 
 def test_it_waits_at_each_choice_and_offers_only_the_legal_tokens_there(llama):

@@ -79,13 +79,12 @@ def test_one_processor_serves_calls_of_every_kind(llama, tokenizer):
 
 
 @pytest.mark.parametrize("drafts", [False, True])
-def test_a_call_may_go_on_where_the_last_one_was_cut_off(llama, tokenizer, drafts):
-    processor, prompts = GrammarLogitsProcessor(tokenizer, regex=PATTERN), random_prompts([12, 12])
+def test_a_prompt_that_extends_the_last_one_starts_anew(llama, tokenizer, drafts):
+    processor = GrammarLogitsProcessor(tokenizer, regex=r"\d{3}")
     options = {"assistant_model": load_drafter(llama, budget=8)} if drafts else {}
-    whole = answers(llama, tokenizer, processor, prompts)
-    start = llama.generate(**prompts, logits_processor=[processor], max_new_tokens=7, **options)
-    rest = answers(llama, tokenizer, processor, {"input_ids": start}, **options)
-    assert [tokenizer.decode(row[12:]) + text for row, text in zip(start, rest, strict=True)] == whole
+    for prompt in ("q1", "q10", "q105"):
+        ids = {"input_ids": tokenizer(prompt, return_tensors="pt").input_ids}
+        assert re.fullmatch(r"\d{3}", *answers(llama, tokenizer, processor, ids, **options))
 
 
 def assert_no_draft_is_banned(output, tokenizer):
@@ -177,6 +176,8 @@ def test_xgrammars_own_processor(llama, tokenizer, lengths):
         ({"json_schema": [1]}, TypeError, "must be a dict"),
         ({"json_schema": {"type": "pet"}}, ValueError, "`json_schema` cannot be compiled"),
         ({"regex": "a", "eos_token_id": 999}, ValueError, "pass it as `eos_token_id`"),
+        ({"regex": "a", "eos_token_id": "</s>"}, ValueError, "needs the id"),
+        ({"json_schema": {"enum": {1}}}, ValueError, "not valid JSON"),
         ({"regex": "a", "tokenizer": "gpt2"}, TypeError, "fast tokenizer"),
     ],
 )

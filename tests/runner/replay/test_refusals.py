@@ -1,6 +1,7 @@
 """Wherever a graph cannot be had, the call runs eagerly, gives the same text, and says why in one line."""
 
 import time
+from types import SimpleNamespace
 
 import accelerate
 import pytest
@@ -135,10 +136,9 @@ def test_auto_prefers_retrieval_to_a_copy_that_would_run_eagerly(stand_in):
 
 
 def test_no_memory_for_the_noise(stand_in, monkeypatch, caplog):
-    model, ones = tiny_model(**SMALL), torch.ones
+    model = tiny_model(**SMALL)
     drafter = load_drafter(model, budget=6)
-    no_memory = raising(torch.OutOfMemoryError())
-    monkeypatch.setattr(torch, "ones", lambda *size, **more: (no_memory if size == (8 * 96,) else ones)(*size, **more))
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(**vars(torch) | {"ones": raising(torch.OutOfMemoryError())}))
     check_refusal(model, drafter, caplog, "too little memory", **SAMPLED)
 
 
