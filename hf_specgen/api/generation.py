@@ -16,6 +16,7 @@ from ..drafters.base import Drafter
 from ..engine import Engine
 from ..hf import generate_call
 from ..hf.config import layer_count
+from ..hf.current_call import in_call
 from ..runner import Unsupported
 from ..verifiers import Verifier, resolve_verifier
 from .attachment import drafter_for_call
@@ -40,6 +41,10 @@ def install_hook() -> None:
 
     @functools.wraps(plain)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with in_call():
+            return dispatch(self, args, kwargs)
+
+    def dispatch(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assistant = args[_DRAFTER_POSITION] if len(args) > _DRAFTER_POSITION else kwargs.get("assistant_model")
         if (drafter := drafter_for_call(self, assistant)) is None and assistant is not False:
             return plain(self, *args, **kwargs)
