@@ -15,7 +15,6 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from ..drafters.base import Drafter
 from ..hf import generate_call
 from ..runner import Unsupported
-from ..utils.text import show_value
 from ..verifiers import resolve_verifier
 from .attachment import drafter_for_call
 from .batcher import Batcher, Request
@@ -97,10 +96,7 @@ def _checked_prompts(inputs: Any) -> list[list[int]]:
     try:
         return [[operator.index(token) for token in prompt] for prompt in inputs]
     except TypeError:
-        raise TypeError(
-            f"`inputs` must be a list of lists of token ids, such as `tokenizer(texts).input_ids`, not {show_value(inputs)} "
-            "of other things."
-        ) from None
+        raise TypeError("`inputs` must be a list of lists of token ids: pass `tokenizer(texts).input_ids`.") from None
 
 
 def _generation_config(model: Any, given: Any) -> Any:

@@ -148,7 +148,7 @@ class Batcher:
         self.close()
 
     def _admit(self) -> list[Request]:
-        """Room for a whole answer is set aside at once, so no request ever has to be paused. Returns those that fail."""
+        """Room for a whole answer is set aside at once, so none ever has to pause. Returns the requests that fail."""
         failed, free = [], self._slots - sum(map(_slots_for, self.running))
         for request in list(islice(self.waiting, self.most_running - len(self.running))):
             try:

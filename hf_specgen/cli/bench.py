@@ -12,7 +12,7 @@ from ..bench.prompts import BUILT_IN, read_questions, sample_questions
 from ..bench.report import build_report, report_table
 from ..bench.run import Record, Workload
 from ..hf.config import layer_count
-from . import bench_quality
+from . import bench_quality, bench_server
 from .options import add_shared_arguments, count, drafter_arguments, drafter_options, load, load_target, seed, verifier
 from .results import check_outputs, described, show
 
@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--per-category", type=count, metavar="N", help="questions per category (default: 1; all with --reward)")
     add("--seed", type=seed, default=0, help="for drawing questions, and for sampling (default: 0)")
     add("--batch-size", type=count, default=1, metavar="N", help="default: 1")
+    add("--concurrency", type=count, metavar="N", help="time `serve` through HTTP instead, with N clients at once")
+    add("--url", help="with --concurrency: time the server at this address, which ends with /v1")
     add("--prompt-tokens", type=count, default=0, metavar="N", help="lengthen shorter prompts to about N tokens")
     add("--forget", action="store_true", help="reset the drafters' tables before every call")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -51,6 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.concurrency is not None:
+        return bench_server.run(options)
+    if options.url is not None:
+        raise ValueError("`--url` needs `--concurrency`: add it.")
     if options.reward is not None:
         return bench_quality.run(options)
     bench_quality.refuse_own_options(options)

@@ -47,7 +47,9 @@ def _check_output(path: Path, overwrite: bool) -> None:
 
 def described(options: argparse.Namespace, model: Any) -> dict[str, Any]:
     settings = {
-        name: value for name, value in vars(options).items() if name not in ("run", "json", "chart", "overwrite")
+        name: value
+        for name, value in vars(options).items()
+        if name not in ("run", "json", "chart", "overwrite", "concurrency", "url")
     }
     return settings | {
         "prompts": options.prompts and Path(options.prompts).name,
@@ -70,6 +72,11 @@ def show(
         console.print(table)
         if "best" in report:
             print("", *describe_best(report["best"]), sep="\n")  # rich would wrap the line of code
+
+
+def save_json(report: dict[str, Any], options: argparse.Namespace) -> None:
+    """For results that have no chart."""
+    _save(report, lambda *_: b"", options)
 
 
 def _save(report: dict[str, Any], draw: Callable[[dict[str, Any], str], bytes], options: argparse.Namespace) -> None:

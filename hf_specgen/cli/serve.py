@@ -53,18 +53,21 @@ def run(options: argparse.Namespace) -> int:
     if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
         raise ValueError("An API key is empty, or has characters that no header can hold: use letters and digits.")
     limits = options.max_new_tokens, options.max_running, options.max_waiting, options.cache_memory
-    settings = Settings(options.model, tuple(dict.fromkeys(keys)), *limits)
-    load = partial(_load, options, chosen_drafter_options(options))
-    if options.replicas is None:
-        from ..serve.running import serve_here
+    settings = Settings(options.model, len(set(keys)) or 1, *limits)
+    without_keys = argparse.Namespace(**vars(options) | {"api_key": []})
+    load = partial(_load, without_keys, chosen_drafter_options(options))
 
-        serve_here(load, settings, options.host, options.port)
-    else:
-        from ..serve.on_ray import serve_on_ray
+    from ..serve.local import LocalService
+    from ..serve.running import run_server
 
-        serve_on_ray(
-            load, settings, options.host, options.port, options.replicas, options.ray_address, options.device != "cpu"
-        )
+    def start() -> Any:
+        if options.replicas is None:
+            return LocalService(load, settings)
+        from ..serve.on_ray import RayService
+
+        return RayService(load, settings, options.replicas, options.ray_address, wants_gpu=options.device != "cpu")
+
+    run_server(start, settings, list(dict.fromkeys(keys)), options.host, options.port)
     return 0
 
 

@@ -44,7 +44,7 @@ class PrefixCache:
         return max((shared_length(wanted, text.tokens) for text in self._texts), default=0)
 
     def restore(self, tokens: Sequence[int], pools: Sequence[KVPool], key: int) -> int:
-        """Copy the longest known prefix of `tokens` to a sequence that has nothing in these pools. Returns its length."""
+        """Copy the longest known prefix of `tokens` to a new sequence in these pools. Returns its length."""
         wanted = np.array(tokens)
         usable = [
             (length, text)

@@ -1,7 +1,9 @@
 """The routes, and the checks that come before the model's side sees a request."""
 
+import asyncio
 import hmac
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,7 +18,7 @@ from .protocol import ApiError, ChatBody, CompletionBody, Service
 from .settings import MOST_BODY_BYTES, Settings
 
 
-def make_app(service: Service, settings: Settings) -> FastAPI:
+def make_app(service: Service, settings: Settings, keys: Sequence[str] = ()) -> FastAPI:
     app, metrics = FastAPI(title="hf_specgen", openapi_url=None), Metrics()
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "hf_specgen"}
 
@@ -26,7 +28,7 @@ def make_app(service: Service, settings: Settings) -> FastAPI:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def exchange(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
-        user = _user_of(request, settings.api_keys)
+        user = _user_of(request, keys)
         body = _parsed(await _read_body(request), kind)
         check_model(body.model)
         return Exchange(service, body, user, settings.name, metrics)
@@ -41,19 +43,19 @@ def make_app(service: Service, settings: Settings) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        _user_of(request, settings.api_keys)
+        _user_of(request, keys)
         return {"object": "list", "data": [card]}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, Any]:
-        _user_of(request, settings.api_keys)
+        _user_of(request, keys)
         check_model(name)
         return card
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if not service.is_healthy():
-            raise ApiError(503, "The engine has stopped: restart the server.")
+        if not await asyncio.to_thread(service.is_healthy):
+            raise ApiError(503, "No engine is running.")
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -73,7 +75,7 @@ def make_app(service: Service, settings: Settings) -> FastAPI:
     return app
 
 
-def _user_of(request: Request, keys: tuple[str, ...]) -> int:
+def _user_of(request: Request, keys: Sequence[str]) -> int:
     """The index of the request's key. Without keys, all clients are one user."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in keys]

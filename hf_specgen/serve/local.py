@@ -104,7 +104,7 @@ class LocalService:
         (model, tokenizer, drafter), settings = load(), self._settings
         limits: dict[str, Any] = {"most_running": settings.most_running, "cache_bytes": settings.cache_bytes}
         try:
-            self._batcher = Batcher(model, drafter, users=len(settings.api_keys) or 1, **limits)
+            self._batcher = Batcher(model, drafter, users=settings.users, **limits)
         except Unsupported as obstacle:
             raise ValueError(f"This model cannot be served, since {obstacle}.") from None
         if self._batcher.longest_text < 2:

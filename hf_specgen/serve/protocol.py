@@ -151,4 +151,7 @@ class Service(Protocol):
     def answer(self, body: ChatBody | CompletionBody, user: int) -> AsyncIterator[list[Delta]]:
         """Raises `ApiError`. Its first list is empty, and says that the request was accepted. Closing it cancels."""
 
-    def is_healthy(self) -> bool: ...
+    def is_healthy(self) -> bool:
+        """It may block."""
+
+    def close(self) -> None: ...

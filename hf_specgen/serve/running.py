@@ -1,38 +1,39 @@
-"""Runs the server in this process."""
+"""Listens on a port until SIGTERM, and then drains."""
 
 import ipaddress
 import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import uvicorn
 
 from .app import make_app
-from .local import Loader, LocalService
+from .protocol import Service
 from .settings import DRAIN_SECONDS, Settings
 
 logger = logging.getLogger(__name__)
 
 
-def serve_here(load: Loader, settings: Settings, host: str, port: int) -> None:
-    with bound_socket(host, port, settings) as listener:
-        service = LocalService(load, settings)
-        config = uvicorn.Config(
-            make_app(service, settings), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS
-        )
-        # Once it has drained, uvicorn raises the signal again, which would end the process as a failure.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        server = uvicorn.Server(config)
-        listener.listen(config.backlog)
-        announce(settings, host, listener.getsockname()[1])
-        try:
+def run_server(start: Callable[[], Service], settings: Settings, keys: Sequence[str], host: str, port: int) -> None:
+    with _bound_socket(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not keys and not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Anyone who can reach this machine can use this server and its tables: add `--api-key`.")
+        with closing(start()) as service:
+            app = make_app(service, settings, keys)
+            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS))
+            # Once it has drained, uvicorn raises the signal again, which would end the process as a failure.
+            signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            listener.listen(server.config.backlog)
+            url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+            print(f"Serving {settings.name} at {url}", file=sys.stderr, flush=True)
             server.run([listener])
-        finally:
-            service.close()
 
 
-def bound_socket(host: str, port: int, settings: Settings) -> socket.socket:
+def _bound_socket(host: str, port: int) -> socket.socket:
     """It is bound before the model is loaded, so that a port in use is found at once. It does not listen yet."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
@@ -43,16 +44,4 @@ def bound_socket(host: str, port: int, settings: Settings) -> socket.socket:
         raise OSError(
             f"Cannot listen on {host}, port {port} ({error.strerror}): change `--host` or `--port`."
         ) from None
-    if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        logger.warning(
-            "Anyone who can reach this machine can use this server, and all share its tables: add `--api-key`."
-        )
     return listener
-
-
-def announce(settings: Settings, host: str, port: int) -> None:
-    print(
-        f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1",
-        file=sys.stderr,
-        flush=True,
-    )

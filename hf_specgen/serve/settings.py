@@ -9,7 +9,7 @@ DRAIN_SECONDS = 120  # that running requests get after SIGTERM
 @dataclass(frozen=True)
 class Settings:
     name: str  # of the model, for clients
-    api_keys: tuple[str, ...] = ()
+    users: int = 1  # one for each API key
     max_new_tokens: int = 1024  # unless a request says
     most_running: int | None = None
     most_waiting: int = 256
