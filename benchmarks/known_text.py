@@ -4,10 +4,13 @@ python -m benchmarks.known_text [--model ID] [PART ...]
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessor
 
 import hf_specgen
 from hf_specgen.bench.measure import Measurement, measure
-from hf_specgen.bench.prompts import BUILT_IN, Question, read_questions
+from hf_specgen.bench.prompts import BUILT_IN, Question, read_questions, sample_questions
+from hf_specgen.drafters.guided_proposer import GuidedProposer
+from hf_specgen.drafters.retrieval import RetrievalDrafter
 from hf_specgen.hf.chat import encode, generate_arguments
 
 LOOKUPS = [(drafts, ngram) for ngram in (2, 6) for drafts in (15, 31, 63)]
@@ -30,6 +35,10 @@ class Opaque(LogitsProcessor):
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         return self._processor(input_ids, scores)
+
+
+class WithoutCopying(RetrievalDrafter):
+    has_retrieval = False
 
 
 class Bench:
@@ -72,7 +81,7 @@ class Bench:
     def predictions(self) -> None:
         drafter = self.drafter(32)
         found: dict[str, list[Measurement]] = {}
-        for question in self.of("qa"):
+        for question in self.of("qa")[:4]:
             unaided = self.run(question, 96, min_new_tokens=96, assistant_model=drafter)
             answer, other = unaided.answers[0], self.tokenizer.encode(self.of("summarization")[0].turns[0])
             thirds = [answer[start : start + 30] for start in range(0, 96, 30)]
@@ -103,6 +112,39 @@ class Bench:
         one = self.run(self.of("qa")[0], 96, assistant_model=drafter, prefix_allowed_tokens_fn=lambda *_: [next(text)])
         print(f"one legal token a step: {_per_pass([one]):.1f} tokens a pass")
 
+    def chat(self) -> None:
+        """What copying costs where little is copied: tokens a pass with and without it, and the time for drafting."""
+        questions = sample_questions([one for one in self.questions if one.category not in ("edit", "json")], 6, 0)
+        drafters = {name: hf_specgen.load_drafter(self.model, budget=16) for name in ("without", "with")}
+        drafters["without"].__class__ = WithoutCopying
+        found: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+        for question in questions:
+            for name, drafter in drafters.items():
+                found[question.category][name].append(self.run(question, 80, assistant_model=drafter))
+        for category, own in found.items():
+            print(
+                f"{category}: {_per_pass(own['without']):.2f} tokens a pass without copying, {_per_pass(own['with']):.2f} with"
+            )
+
+    def drafting(self) -> None:
+        seconds: dict[str, float] = defaultdict(float)
+
+        def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*arguments: Any) -> Any:
+                start, result = perf_counter(), function(*arguments)
+                seconds[name] += perf_counter() - start
+                return result
+
+            return run
+
+        drafter = hf_specgen.load_drafter(self.model)
+        with ExitStack() as stack:
+            for name in ("is_sure", "propose", "observe"):
+                stack.enter_context(patch.object(GuidedProposer, name, timed(name, getattr(GuidedProposer, name))))
+            found = [self.run(one, 80, assistant_model=drafter) for one in sample_questions(self.questions, 2, 0)]
+        decoding = sum(one.seconds - one.first_token_seconds for one in found)
+        print(f"drafting and learning: {sum(seconds.values()) / decoding:.1%} of decoding time, {dict(seconds)}")
+
     def documents(self) -> None:
         """Transformers' source code stands for a repository."""
         files = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))[:400]
@@ -127,7 +169,9 @@ def _seconds(function: Callable[[Any], Any], argument: Any) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["edits", "predictions", "grammars", "documents"])
+    parser.add_argument(
+        "parts", nargs="*", default=["edits", "predictions", "grammars", "chat", "drafting", "documents"]
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--prompts", default=BUILT_IN)
