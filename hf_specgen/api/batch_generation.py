@@ -60,7 +60,8 @@ def _generate_batch(drafter: Drafter[Any], model: Any, arguments: dict[str, Any]
     verifier = resolve_verifier(arguments.get("verifier"), generate_call.ensemble_weight(model, own))
     if not prompts:
         return {}
-    seed, requests, recorders = getattr(options, "seed", None), {}, {}
+    requests: dict[str, Request] = {}
+    seed, recorders = getattr(options, "seed", None), {}
     with Batcher(
         model, drafter, most_running=getattr(options, "max_requests_per_batch", None), verifier=verifier
     ) as batcher:

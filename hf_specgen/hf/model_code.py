@@ -95,6 +95,8 @@ class _Reader:
         """Read a function with its decorators, and its file's functions that it calls. Returns the names it uses."""
         used: set[str] = set()
         for part in _unwrapped(value):
+            if (inner := behind_trl(part)) is not None:
+                return used | self.read(inner, label, path, judged)
             origin = _origin(part)
             self.packages.add(package := origin.partition(".")[0])
             if judged and package not in LIBRARIES and not f"{origin}.".startswith(f"{self._home}."):
@@ -135,6 +137,16 @@ class _Reader:
         for name in used.intersection(_OPERATORS):
             self.read(vars(torch).get(name), f"torch.{name}")
             self.read(vars(torch.Tensor).get(name), f"Tensor.{name}")
+
+
+def behind_trl(function: Any) -> Any:
+    """TRL's trainers wrap `forward`, and pass on every call that does not ask for their loss. Gives what they wrap."""
+    is_trls = isinstance(function, FunctionType) and _origin(function) == "trl.trainer.utils"
+    return (
+        reached_by(function).get("original_forward")
+        if is_trls and function.__code__.co_name == "_fused_forward"
+        else None
+    )
 
 
 def package_of(function: Any) -> str:

@@ -18,7 +18,7 @@ from ..core.operators import Operators
 from .config import shallow_copy, with_attention_backend
 from .hooks import is_users, only_counts
 from .int8 import int8_forward
-from .model_code import LIBRARIES
+from .model_code import LIBRARIES, behind_trl
 from .module_state import ModuleState, prepares_its_weights
 from .placement import is_dispatched
 
@@ -92,6 +92,8 @@ def make_view(
             real.originals[twin] = module
         if _is_bound(module):
             return twin
+        if _is_only_trls(module):
+            del state["forward"]
         forward = operators and (operators.forward_for(module) or operators.forward_over(module, state["_modules"]))
         if prepares_its_weights(module):
             state["forward"] = forward or int8_forward(module) or module.forward
@@ -124,7 +126,13 @@ def _unshare(twin: Any) -> None:
 
 def _is_bound(module: nn.Module) -> bool:
     state = vars(module)
-    return ("forward" in state and not is_dispatched(module)) or state.get("_compiled_call_impl") is not None
+    is_wrapped = "forward" in state and not (is_dispatched(module) or _is_only_trls(module))
+    return is_wrapped or state.get("_compiled_call_impl") is not None
+
+
+def _is_only_trls(module: nn.Module) -> bool:
+    inner = behind_trl(getattr(vars(module).get("forward"), "__func__", None))
+    return inner is not None and getattr(inner, "__func__", None) is type(module).forward
 
 
 @cache

@@ -64,7 +64,7 @@ def _call_schema(function: Function) -> dict[str, Any]:
 
 
 def _for_template(message: Message) -> dict[str, Any]:
-    own = message.model_dump(exclude_none=True) | {"content": joined(message.content)}
+    own: dict[str, Any] = message.model_dump(exclude_none=True) | {"content": joined(message.content)}
     for call in own.get("tool_calls", ()):
         call["type"] = "function"
         with suppress(ValueError, RecursionError):  # templates expect the arguments as a dict
