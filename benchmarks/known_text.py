@@ -122,9 +122,7 @@ class Bench:
             for name, drafter in drafters.items():
                 found[question.category][name].append(self.run(question, 80, assistant_model=drafter))
         for category, own in found.items():
-            print(
-                f"{category}: {_per_pass(own['without']):.2f} tokens a pass without copying, {_per_pass(own['with']):.2f} with"
-            )
+            print(f"{category}:", ", ".join(f"{_per_pass(one):.2f} tokens a pass {name}" for name, one in own.items()))
 
     def drafting(self) -> None:
         seconds: dict[str, float] = defaultdict(float)

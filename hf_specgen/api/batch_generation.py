@@ -13,7 +13,6 @@ from transformers import GenerationMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ..drafters.base import Drafter
-from ..hf import generate_call
 from ..runner import Unsupported
 from ..verifiers import resolve_verifier
 from .attachment import drafter_for_call
@@ -56,8 +55,8 @@ def _generate_batch(drafter: Drafter[Any], model: Any, arguments: dict[str, Any]
     predictions = Predictions(arguments.get("prediction"), model.config, arguments.get("tokenizer")).by_row(
         len(prompts), 1
     )
-    own = {"generation_config": config, "tokenizer": arguments.get("tokenizer")}
-    verifier = resolve_verifier(arguments.get("verifier"), generate_call.ensemble_weight(model, own))
+    own = {"tokenizer": arguments.get("tokenizer")}
+    verifier = resolve_verifier(arguments.get("verifier"), config.assistant_ensemble_weight)
     if not prompts:
         return {}
     requests: dict[str, Request] = {}
@@ -66,13 +65,11 @@ def _generate_batch(drafter: Drafter[Any], model: Any, arguments: dict[str, Any]
         model, drafter, most_running=getattr(options, "max_requests_per_batch", None), verifier=verifier
     ) as batcher:
         for index, (prompt, prediction) in enumerate(zip(prompts, predictions, strict=True)):
-            wanted = arguments.get("max_new_tokens") or config.max_new_tokens
-            length = wanted or max(
-                min(config.max_length or batcher.longest_text, batcher.longest_text) - len(prompt), 1
-            )
+            room = max(batcher.longest_text - len(prompt), 1)
+            length = min(arguments.get("max_new_tokens") or config.max_new_tokens or room, room)
             for name in [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]:
                 own_seed = None if seed is None else seed + len(requests)
-                request = requests[name] = Request(prompt, length, own, own_seed, prediction)
+                request = requests[name] = Request(prompt, length, config, own_seed, prediction, arguments=own)
                 if getattr(options, "return_logprobs", False):
                     recorders[request] = LogprobRecorder()
                     request.wrap = functools.partial(_ending_with, recorders[request])

@@ -1,5 +1,6 @@
 """Continuous batching: requests wait in line, and join the running ones as soon as there is room."""
 
+import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -32,18 +33,20 @@ from .predictions import count_prediction
 
 MEMORY_SHARE = 0.25  # of the free memory, for keys and values. The pool has gaps, and is copied as it grows
 PREFIX_SHARE = 0.25  # of that, for the prefix caches
-_ONE_ROW = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "cache_implementation": None}
+_ONE_ROW: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "pad_token_id": 0}
+_ONE_ROW |= dict.fromkeys(("cache_implementation", "max_length"))
 
 
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
     max_new_tokens: int
-    arguments: dict[str, Any] = field(default_factory=dict)  # further ones of `generate`
+    config: Any = None  # a `GenerationConfig` in place of the model's
     seed: int | None = None  # by default it is drawn from PyTorch's global generator
     prediction: SuffixArray | None = None
     user: Hashable = None  # each has tables and a prefix cache of its own
     wrap: Callable[[list[Any]], list[Any]] = list  # may add processors around those that `generate` makes
+    arguments: dict[str, Any] = field(default_factory=dict)  # of `generate`, other than settings
     is_cancelled: bool = False  # any thread may set it
     # The batcher writes the rest.
     tokens: list[int] = field(default_factory=list, init=False)
@@ -85,7 +88,7 @@ class Batcher:
         self._shared: engine.Engine | None = None
         with suppress(Unsupported):
             self._shared = open_engine(model, drafter)
-        batch = self._shared and self._shared.batch
+        batch, self._can_share = self._shared and self._shared.batch, self._shared is not None
         cache_bytes = cache_bytes or int(MEMORY_SHARE * free_memory(self._device))
         token_bytes = sum(pool.slot_bytes for pool in batch.pools) if isinstance(batch, FlatBatch) else 0
         self._slots = int((1 - PREFIX_SHARE) * cache_bytes / token_bytes) if token_bytes else sys.maxsize
@@ -129,7 +132,7 @@ class Batcher:
                 self._finish(request, error)
             if own is self._shared:
                 own.close()
-                self._shared = open_engine(self._model, self._drafter)
+                self._shared = None
             return changed + failed
         return changed + self._record(round_)
 
@@ -174,8 +177,10 @@ class Batcher:
 
     def _start(self, request: Request) -> _Running:
         ids = torch.tensor([request.prompt], device=self._device)
-        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0, **request.arguments}
-        arguments |= {**_ONE_ROW, "max_new_tokens": request.max_new_tokens, "max_length": None}
+        config = request.config or self._model.generation_config
+        config = config_with(config, **_ONE_ROW, max_new_tokens=request.max_new_tokens)
+        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "generation_config": config}
+        arguments |= request.arguments
         call = generate_call.generate_through(lambda call: call.on(self._model), self._defaults, arguments)
         verifier, grammars = self._verifier.for_call(call, request.stats), Grammars(call)
         if verifier.draft_sampling is not None:
@@ -185,11 +190,13 @@ class Batcher:
         if call.config.do_sample:
             seed = int(torch.randint(2**62, ())) if request.seed is None else request.seed
             generator = torch.Generator(self._device).manual_seed(seed)
-        processors = request.wrap(grammars.processors)
+        processors = request.wrap(grammars.processors_of(0))
         sampler = engine.Sampler(ids, call.criteria, processors, do_sample=call.config.do_sample, generator=generator)
         sequence = engine.Sequence(request.prompt, sampler, verifier, call.max_depth, prediction=request.prediction)
         sequence.constraints, sequence.user = grammars.constraints(sampler)[0], request.user
         sequence.prefixes = self._prefixes.setdefault(request.user, PrefixCache(self._prefix_bytes))
+        if self._can_share and self._shared is None:  # a pass has failed
+            self._shared = open_engine(self._model, self._drafter)
         own = self._shared or open_engine(self._model, self._drafter, call)
         if verifier.draft_sampling is not None and verifier.draft_sampling.needs_hidden_states:
             own.batch.capture_last_states()
@@ -231,6 +238,13 @@ class Batcher:
         if request.prediction is not None:
             count_prediction(request.stats, request.prediction, request.tokens)
         self._drafter.count(request.stats)
+
+
+def config_with(config: Any, **settings: Any) -> Any:
+    """A copy. Transformers warns about settings that are passed beside a config."""
+    config = copy.deepcopy(config)
+    vars(config).update(settings)
+    return config
 
 
 def _slots_for(request: Request) -> int:

@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from time import perf_counter
@@ -11,7 +12,7 @@ from typing import Any
 
 from huggingface_hub.utils import tqdm
 
-from ..api.batcher import Batcher, Request
+from ..api.batcher import Batcher, Request, config_with
 from ..api.loading import load_drafter
 from ..hf.chat import chat_tokens, encode
 from ..hf.config import token_set
@@ -23,6 +24,7 @@ from .options import load_target
 
 FORMAT_VERSION = 1
 _DECIDES_TEXT = ("model", "dtype", "quantize", "max_new_tokens", "temperature", "seed", "raw", "verifier")
+_LINE_START = b'{"index": 0, "id": "'
 Answers = dict[int, dict[str, Any]]  # by the prompt's index
 
 
@@ -59,7 +61,7 @@ def _answer(
     except Unsupported as obstacle:
         raise ValueError(f"`--prompts` cannot run this model, since {obstacle}.") from None
     sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
-    arguments, indices = {"generation_config": model.generation_config, **sampling}, {}
+    config, indices = config_with(model.generation_config, **sampling), {}
     for index, example in examples.items():
         prompt = _prompt(tokenizer, example, options.raw)
         length = max(min(options.max_new_tokens, batcher.longest_text - len(prompt)), 1)
@@ -67,7 +69,8 @@ def _answer(
             batcher.check(prompt, length)
         except ValueError as error:
             raise ValueError(f"{example.place}, cannot be answered. {error}") from None
-        indices[Request(prompt, length, arguments, None if options.seed is None else options.seed + index)] = index
+        seed = None if options.seed is None else options.seed + index
+        indices[Request(prompt, length, config, seed, arguments={"tokenizer": tokenizer})] = index
     batcher.waiting.extend(indices)
     _write_in_order(path, answers)  # drops a line that a kill has cut short
     ends, start = token_set(model.generation_config.eos_token_id), perf_counter()
@@ -108,14 +111,15 @@ def _prompt(tokenizer: Any, example: Example, raw: bool) -> list[int]:
 
 
 def _earlier_answers(path: Path, digest: str) -> Answers:
-    *lines, unfinished = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    if lines and _is_cut_short(lines[-1]):
+        lines.pop()
     try:
         records = [json.loads(line) for line in lines if line.strip()]
-        is_ours = b'{"index": '.startswith(unfinished[:10]) and all(one["run"] == digest for one in records)
-        answers = {int(one["index"]): one for one in records}
+        is_ours, answers = all(one["run"] == digest for one in records), {int(one["index"]): one for one in records}
     except (ValueError, TypeError, KeyError, RecursionError):
         is_ours = False
-    if not is_ours or (not records and unfinished.endswith(b"}") and digest.encode() not in unfinished):
+    if not is_ours:
         raise FileExistsError(
             f"{str(path)!r} holds something other than answers to these prompts with these settings: "
             "choose another name, or pass `--overwrite`."
@@ -123,5 +127,22 @@ def _earlier_answers(path: Path, digest: str) -> Answers:
     return answers
 
 
+def _is_cut_short(line: bytes) -> bool:
+    """Whether it is the start of one of our lines."""
+    start = re.sub(rb"\d+", b"0", line[:40])[: len(_LINE_START)]
+    return _LINE_START.startswith(start) and not line.endswith(b"\n") and not _is_json(line)
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _write_in_order(path: Path, answers: Answers) -> None:
-    write_atomically(path, "".join(json.dumps(answers[index]) + "\n" for index in sorted(answers)))
+    """A link stays a link, and a private file stays private."""
+    content = "".join(json.dumps(answers[index]) + "\n" for index in sorted(answers)).encode()
+    if not path.exists() or path.read_bytes() != content:
+        write_atomically(path.resolve(), content, keeps_mode=True)

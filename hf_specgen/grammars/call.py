@@ -28,7 +28,7 @@ class Grammars:
                 self.processors[index] = self._functions[-1].processor
 
     def processors_of(self, row: int) -> list[Any]:
-        """For a call whose processors all split by row."""
+        """For a call of one row, or one whose processors all split by row. They leave our own grammars untouched."""
         return [
             GrammarRows(one._rows.start) if isinstance(one, GrammarLogitsProcessor) else for_row(one, row)
             for one in self.processors

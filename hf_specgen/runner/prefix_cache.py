@@ -1,6 +1,7 @@
 """Keeps the keys and values of earlier texts, so that a prompt which starts like one of them is not read again."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,11 +76,12 @@ class PrefixCache:
         self._texts = [text for text, own in zip(self._texts, shared, strict=True) if own < len(text.tokens)]
         while len(self._texts) >= MOST_TEXTS or self.nbytes + nbytes > self._most_bytes:
             del self._texts[0]
-        parts = [
-            _Part(first, [view.clone() for view in pool.view(key, range(first, len(new)))])
-            for pool, first in zip(pools, firsts, strict=True)
-        ]
-        self._texts.append(_Text(new, parts, nbytes))
+        with suppress(RuntimeError):  # PyTorch's error for a lack of memory, which only a later request would feel
+            parts = [
+                _Part(first, [view.clone() for view in pool.view(key, range(first, len(new)))])
+                for pool, first in zip(pools, firsts, strict=True)
+            ]
+            self._texts.append(_Text(new, parts, nbytes))
 
 
 def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

@@ -35,32 +35,48 @@ def chat_text(tokenizer: Any, body: ChatBody) -> str:
         raise ApiError(400, f"The model's chat template refused these messages: {error}", "messages") from None
 
 
-def required_call_schema(body: ChatBody) -> dict[str, Any] | None:
-    """The JSON schema of the answer, if it has to be a call."""
+def callable_functions(body: ChatBody) -> list[Function]:
+    """Those that a grammar has to allow: if a call is required, or may take the place of a formatted answer."""
     functions = [tool.function for tool in body.tools or ()]
     if isinstance(body.tool_choice, Tool):
         functions = [one for one in functions if one.name == body.tool_choice.function.name]
-    elif body.tool_choice != "required":
-        return None
-    if not functions:
+    if requires_call(body) and not functions:
         raise ApiError(400, "`tool_choice` asks for a function that is not in `tools`: add it there.", "tool_choice")
-    # A function's schema may refer to definitions at the top of the whole schema.
-    shared = {
-        section: {name: one for function in functions for name, one in _section(function, section).items()}
-        for section in ("$defs", "definitions")
+    is_formatted = body.response_format is not None and body.response_format.type != "text"
+    return functions if requires_call(body) or (is_formatted and body.tool_choice != "none") else []
+
+
+def requires_call(body: ChatBody) -> bool:
+    return body.tool_choice == "required" or isinstance(body.tool_choice, Tool)
+
+
+def call_schema(functions: list[Function], otherwise: dict[str, Any] | None) -> dict[str, Any]:
+    """The JSON schema of a call to one of these, or of an answer in the other schema."""
+    schemas = {
+        str(index): {"type": "object", "additionalProperties": False, **(function.parameters or {})}
+        for index, function in enumerate(functions)
     }
-    return {"anyOf": [_call_schema(function) for function in functions], **shared}
+    options: list[dict[str, Any]] = []
+    for name, function in zip(schemas, functions, strict=True):
+        fields = {"name": {"const": function.name}, "arguments": {"$ref": f"#/$defs/{name}"}}
+        options.append(
+            {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        )
+    if otherwise is not None:
+        schemas["answer"] = otherwise
+        options.append({"$ref": "#/$defs/answer"})
+    return {"anyOf": options, "$defs": {name: _moved(one, f"#/$defs/{name}") for name, one in schemas.items()}}
 
 
-def _section(function: Function, name: str) -> dict[str, Any]:
-    found = (function.parameters or {}).get(name)
-    return found if isinstance(found, dict) else {}
-
-
-def _call_schema(function: Function) -> dict[str, Any]:
-    arguments = {"type": "object", "additionalProperties": False, **(function.parameters or {})}
-    fields = {"name": {"const": function.name}, "arguments": arguments}
-    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+def _moved(schema: Any, place: str) -> Any:
+    """A schema's references start from its own top, which now lies at this place."""
+    if isinstance(schema, list):
+        return [_moved(one, place) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {name: _moved(one, place) for name, one in schema.items()}
+    is_local = isinstance(reference := schema.get("$ref"), str) and reference.startswith("#")
+    return moved | {"$ref": place + schema["$ref"][1:]} if is_local else moved
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -3,16 +3,15 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..api.batcher import Request
 from ..api.logprobs import LogprobRecorder
+from .detokenizer import Detokenizer
 from .parsing import Parser
 from .protocol import Delta, Usage
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-CONTEXT = 4  # tokens of a prompt, since a decoder drops the space at the start of a text
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -32,11 +31,9 @@ class Choice:
     ) -> None:
         self.index, self.request, self._tokenizer = index, request, tokenizer
         self._end_tokens, self._stops, self._parser, self._recorder = end_tokens, stops, parser, recorder
-        self._decoder = DecodeStream(skip_special_tokens=not parser.reads_special_tokens)
-        for token in request.prompt[-CONTEXT:] if continues_prompt else ():
-            self._decoder.step(tokenizer.backend_tokenizer, token)
-        self._echo, self._count, self._undecoded = echo, 0, 0
-        self._held = ""  # text that may be the start of a stop string
+        self._decoder = Detokenizer(tokenizer, request.prompt if continues_prompt else (), parser.reads_special_tokens)
+        self._echo, self._count = echo, 0
+        self._held: str | None = ""  # text that may be the start of a stop string; None once one has come
         self._has_stopped = False
 
     def take(self) -> Delta:
@@ -48,7 +45,7 @@ class Choice:
         request.is_cancelled |= self._has_stopped
         delta, self._echo = Delta(self.index, self._echo), ""
         if request.is_finished:
-            text += self._rest()
+            text += "" if self._held is None else self._held + self._decoder.rest()
         self._parser.feed(text, delta, request.is_finished)
         if self._recorder is not None:
             recorded = self._recorder.of(request.tokens)[first : self._count]
@@ -69,22 +66,15 @@ class Choice:
         if token in self._end_tokens:
             self._has_stopped = True
             return ""
-        piece = self._decoder.step(self._tokenizer.backend_tokenizer, token)
-        self._undecoded = self._undecoded + 1 if piece is None else 0
-        text = self._held + (piece or "")
+        text = (self._held or "") + self._decoder.add(token)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self._has_stopped, self._held, self._undecoded = True, "", 0
+            self._has_stopped, self._held = True, None
             return text[: min(found)]
         safe = next(
             (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
         )
         self._held = text[safe:]
         return text[:safe]
-
-    def _rest(self) -> str:
-        """The decoder holds back the bytes of an unfinished character."""
-        tokens = [token for token in self.request.tokens[: self._count] if token not in self._end_tokens]
-        return self._held + self._tokenizer.decode(tokens[len(tokens) - self._undecoded :], skip_special_tokens=True)
 
     def _logprob(self, token: int, logprob: float) -> dict[str, Any]:
         name = self._tokenizer.convert_ids_to_tokens(token) or ""

@@ -56,28 +56,34 @@ class Parser:
         self.calls += 1
 
 
-class RequiredCallParser(Parser):
-    """A grammar has made the whole answer one call."""
+class JsonCallParser(Parser):
+    """A grammar has made the whole answer one JSON value, which may be a call to one of these functions."""
 
-    _text = ""
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self._names, self._text = names, ""
 
     def feed(self, text: str, delta: Delta, is_last: bool) -> None:
         self._text += text
+        if not is_last:
+            return
         try:
-            if is_last:
-                self._add_call(json.loads(self._text), delta)
+            found = json.loads(self._text)
         except (ValueError, RecursionError):  # it was cut off
+            found = None
+        if isinstance(found, dict) and list(found) == ["name", "arguments"] and found["name"] in self._names:
+            self._add_call(found, delta)
+        else:
             delta.content += self._text
 
 
 class TemplateParser(Parser):
     """Transformers' parser. What it cannot parse, such as a call that was cut off, is passed on as content."""
 
-    reads_special_tokens = True
-
     def __init__(self, tokenizer: Any, template: dict[str, Any], prompt: str, tools: list[dict[str, Any]]) -> None:
         super().__init__()
         self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=tools or None)
+        self.reads_special_tokens = template is not CALLS_IN_TAGS or "<tool_call>" in tokenizer.all_special_tokens
         self._held = ""  # the text since anything was last passed on
 
     def feed(self, text: str, delta: Delta, is_last: bool) -> None:

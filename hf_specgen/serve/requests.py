@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
-from ..api.batcher import Batcher, Request
+from ..api.batcher import Batcher, Request, config_with
 from ..api.logprobs import LogprobRecorder
 from ..api.predictions import Predictions
 from ..grammars import GrammarLogitsProcessor
 from ..hf.config import text_config, token_set
 from ..hf.token_ids import MOST_CHARACTERS_PER_TOKEN
-from .chat_format import chat_text, offered_tools, required_call_schema
+from .chat_format import call_schema, callable_functions, chat_text, offered_tools, requires_call
 from .choice import Choice
-from .parsing import CALLS_IN_TAGS, Parser, RequiredCallParser, TemplateParser, response_template
+from .parsing import CALLS_IN_TAGS, JsonCallParser, Parser, TemplateParser, response_template
 from .penalties import Penalties
 from .protocol import MOST_CHOICES, ApiError, ChatBody, CompletionBody, joined
 
@@ -34,8 +34,12 @@ class RequestReader:
         texts = [chat_text(self._tokenizer, body)] if isinstance(body, ChatBody) else _prompts(body)
         if len(texts) * copies > MOST_CHOICES:
             raise ApiError(400, f"A request may have {MOST_CHOICES} choices over all its prompts: split it.", "n")
-        call_schema = required_call_schema(body) if isinstance(body, ChatBody) else None
-        schema, prediction = call_schema or _response_schema(body), self._prediction(body)
+        functions, schema = callable_functions(body) if isinstance(body, ChatBody) else [], _response_schema(body)
+        if isinstance(body, ChatBody) and functions:
+            schema = call_schema(functions, None if requires_call(body) else schema)
+        config, prediction = self._config(body), self._prediction(body)
+        arguments = {"tokenizer": self._tokenizer, "logits_processor": self._grammars(body, schema)}
+        names = [function.name for function in functions]
         stops = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
         choices: list[Choice] = []
         for text in texts:
@@ -44,14 +48,14 @@ class RequestReader:
                 seed = None if body.seed is None else (body.seed + len(choices) % copies) % 2**63
                 recorder = _recorder(body)
                 wrap = partial(_starting_with, [one for one in (recorder, self._penalties(body, prompt)) if one])
-                request = Request(prompt, length, self._arguments(body, schema), seed, prediction, user, wrap)
+                request = Request(prompt, length, config, seed, prediction, user, wrap, arguments)
                 choice = Choice(
                     len(choices),
                     request,
                     self._tokenizer,
                     end_tokens=self._end_tokens,
                     stops=stops,
-                    parser=RequiredCallParser() if call_schema else self._parser(body, text, schema is not None),
+                    parser=JsonCallParser(names) if names else self._parser(body, text, schema is not None),
                     recorder=recorder,
                     continues_prompt=not is_chat,
                     echo=(text if isinstance(text, str) else self._tokenizer.decode(text))
@@ -82,7 +86,7 @@ class RequestReader:
             raise ApiError(400, str(error), param, TOO_LONG if len(prompt) + length > most else None) from None
         return prompt, length
 
-    def _arguments(self, body: ChatBody | CompletionBody, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def _config(self, body: ChatBody | CompletionBody) -> Any:
         """What a request leaves out comes from the model's generation config."""
         config, ends = self._model.generation_config, sorted(self._end_tokens) or None
         samples = bool(config.do_sample) if body.temperature is None else body.temperature >= LOWEST_TEMPERATURE
@@ -94,15 +98,15 @@ class RequestReader:
         if samples:  # without a 0, `generate` would take the top 50
             top_k = config.top_k or 0 if body.top_k is None else max(body.top_k, 0)
             chosen |= {"temperature": body.temperature, "top_p": body.top_p, "min_p": body.min_p, "top_k": top_k}
-        if schema is not None:
-            try:
-                chosen["logits_processor"] = [
-                    GrammarLogitsProcessor(self._tokenizer, json_schema=schema, eos_token_id=ends)
-                ]
-            except ValueError as error:
-                raise ApiError(400, str(error), "response_format" if body.response_format else "tools") from None
-        given = {name: value for name, value in chosen.items() if value is not None}
-        return {"generation_config": config, "tokenizer": self._tokenizer, **given}
+        return config_with(config, **{name: value for name, value in chosen.items() if value is not None})
+
+    def _grammars(self, body: ChatBody | CompletionBody, schema: dict[str, Any] | None) -> list[Any]:
+        if schema is None:
+            return []
+        try:
+            return [GrammarLogitsProcessor(self._tokenizer, json_schema=schema, eos_token_id=self._end_tokens or None)]
+        except ValueError as error:
+            raise ApiError(400, str(error), "response_format" if body.response_format else "tools") from None
 
     def _penalties(self, body: ChatBody | CompletionBody, prompt: list[int]) -> Penalties | None:
         size, bias = text_config(self._model).vocab_size, body.logit_bias or {}

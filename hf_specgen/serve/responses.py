@@ -91,6 +91,6 @@ def _as_columns(logprobs: list[dict[str, Any]], offset: int) -> dict[str, Any]:
     return {
         "tokens": tokens,
         "token_logprobs": [one["logprob"] for one in logprobs],
-        "top_logprobs": [{top["token"]: top["logprob"] for top in one["top_logprobs"]} for one in logprobs],
+        "top_logprobs": [{top["token"]: top["logprob"] for top in [*one["top_logprobs"], one]} for one in logprobs],
         "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
     }

@@ -51,10 +51,12 @@ def check_writable(path: Path, folder: Path) -> None:
             file.write(bytes(4096))
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, keeps_mode: bool = False) -> None:
     temporary = temporary_in(path.parent)
     try:
         with writing(path):
+            if keeps_mode and path.exists():
+                temporary.touch(path.stat().st_mode & 0o777 | 0o600)
             temporary.write_bytes(content.encode() if isinstance(content, str) else content)
             sync(temporary)
             os.replace(temporary, path)

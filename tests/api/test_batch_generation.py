@@ -91,6 +91,14 @@ def test_predictions_and_a_verifier(llama):
     assert ([one.generated_tokens for one in results.values()], drafter.stats.passes) == (answers, 2)
 
 
+def test_an_answer_ends_with_the_context_and_not_at_max_length():
+    model = shared_model("llama", num_hidden_layers=1, max_position_embeddings=48)
+    config, drafter = GenerationConfig(max_length=20, eos_token_id=0), load_drafter(model, budget=4)
+    for count in (None, 100):
+        (result,) = model.generate_batch([OPENING], config, max_new_tokens=count, assistant_model=drafter).values()
+        assert result.generated_tokens == plain(model, OPENING, 8)
+
+
 def test_a_bad_prompt_fails_alone(llama, caplog):
     drafter = load_drafter(llama, budget=4)
     results = llama.generate_batch([[], [4, 999], [4] * 10**5, [4]], max_new_tokens=3, assistant_model=drafter)

@@ -46,13 +46,28 @@ def test_answers_of_format_version_1_are_resumed(run, tmp_path, monkeypatch):
     assert (run("--model", "model"), (tmp_path / "out.jsonl").read_text()) == (0, saved)  # no model is needed
 
 
-@pytest.mark.parametrize("content", [None, "my notes", "my notes\n", '{"a": 1}\n', '{"index": 1}'])
+@pytest.mark.parametrize(
+    "content", [None, "my notes", "my notes\n", '{"a": 1}\n', '{"index": 1}', '{"index": 0, "id": "a"} ']
+)
 def test_it_overwrites_nothing_unasked(run, tmp_path, capsys, content):
     path = tmp_path / "out.jsonl"
     run("--max-new-tokens", "3") if content is None else path.write_text(content)
     before = path.read_text()
     assert (run(), path.read_text(), "`--overwrite`" in capsys.readouterr().err) == (2, before, True)
     assert (run("--overwrite"), len(path.read_text().splitlines())) == (0, 4)
+
+
+def test_a_users_notes_link_and_permissions_survive(run, tmp_path):
+    path, real = tmp_path / "out.jsonl", tmp_path / "real.jsonl"
+    run()
+    *_, last = path.read_text().splitlines()
+    path.unlink()
+    real.write_text(json.dumps(json.loads(last) | {"note": "mine"}))
+    real.chmod(0o600)
+    path.symlink_to(real)
+    assert run() == 0
+    notes = [json.loads(line).get("note") for line in real.read_text().splitlines()]
+    assert (notes, path.is_symlink(), real.stat().st_mode & 0o777) == ([None, None, None, "mine"], True, 0o600)
 
 
 def test_bad_arguments(run, tmp_path, capsys):

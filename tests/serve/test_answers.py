@@ -142,6 +142,26 @@ def test_a_required_tool_call_and_the_turn_after_it(server, choice):
     assert later.usage.prompt_tokens_details.cached_tokens > 300
 
 
+def test_each_tools_references_stay_its_own(server):
+    def tool(value):
+        fields = {"x": {"$ref": "#/$defs/X"}, "y": {"$ref": "#/properties/x"}}
+        schema = {"properties": fields, "required": list(fields), "$defs": {"X": {"const": value}}}
+        return {"type": "function", "function": {"name": str(value), "parameters": schema}}
+
+    options = {"tools": [tool(1), tool(2)], "tool_choice": "required", "max_tokens": 60}
+    choices = chat(server.client, **options, n=12, temperature=2, seed=0).choices
+    calls = {(call.function.name, call.function.arguments) for one in choices for call in one.message.tool_calls}
+    assert calls == {("1", '{"x": 1, "y": 1}'), ("2", '{"x": 2, "y": 2}')}
+
+
+def test_with_tools_and_a_format_an_answer_is_either(server):
+    wanted = {"type": "json_schema", "json_schema": {"name": "yes", "schema": {"const": [1]}}}
+    choices = chat(
+        server.client, tools=TOOLS, response_format=wanted, max_tokens=60, n=12, temperature=2, seed=0
+    ).choices
+    assert {(one.finish_reason, one.message.content) for one in choices} == {("stop", "[1]"), ("tool_calls", None)}
+
+
 @pytest.mark.parametrize(
     ("options", "status", "words"),
     [
