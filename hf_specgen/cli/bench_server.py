@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     results: dict[str, Any] = {}
     try:
         if options.url:
-            results[options.url] = Client(options.url, fields, own_key).measure(questions, options.concurrency)
+            results["at --url"] = Client(options.url, fields, own_key).measure(questions, options.concurrency)
         for name, arguments in servers.items():
             with started_server(arguments) as (url, _):
                 results[name] = Client(url, fields, own_key).measure(questions, options.concurrency)
