@@ -12,6 +12,7 @@ from hf_specgen.runner.flat_batch import FlatBatch
 
 from ..engine.test_engine import DRAFTERS, plain, prompt
 from ..support.oracle import blurred
+from ..support.releases import speculating
 from ..support.tiny import shared_model
 
 OPENING = prompt(40, seed=9)
@@ -29,7 +30,12 @@ def finish(batcher, *requests):
 
 @pytest.mark.parametrize(
     ("model_type", "source"),
-    [*(("llama", name) for name in DRAFTERS), ("gemma3_text", "retrieval"), ("gpt2", "model"), ("lfm2", "retrieval")],
+    [
+        *(("llama", name) for name in DRAFTERS),
+        ("gemma3_text", "retrieval"),
+        ("gpt2", "model"),
+        *((hybrid, "retrieval") for hybrid in speculating("lfm2")),
+    ],
 )
 def test_each_prompt_gets_its_own_text(model_type, source):
     model = shared_model(model_type)
@@ -61,8 +67,10 @@ def test_the_result_is_that_of_transformers(llama):
         llama.generate_batch(PROMPTS[:2], config, ContinuousBatchingConfig(**options), record_timestamps=True, **more)
         for more in ({}, {"assistant_model": load_drafter(llama, budget=4)})
     )
-    assert list(ours) == list(stock)
-    for name, one in ours.items():
+    assert list(ours) == ["req_0__child#0", "req_0", "req_1__child#0", "req_1"]
+    assert list(stock) in (list(ours), ["req_0", "req_1"])  # Transformers 5.17 loses the copies
+    for name in stock:
+        one = ours[name]
         for field in ("request_id", "prompt_ids", "generated_tokens", "status", "error"):
             assert getattr(one, field) == getattr(stock[name], field)
         assert one.logprobs == pytest.approx(stock[name].logprobs, abs=1e-4)

@@ -61,7 +61,7 @@ def server():
 
 @pytest.fixture(scope="session")
 def saved_chat_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat")
+    folder = tmp_path_factory.mktemp("served")
     for part in chat_model():
         part.save_pretrained(folder)
     return str(folder)
