@@ -12,7 +12,8 @@ from hf_specgen.runner.replay import round as device_round
 from ..support.stand_in import Graph
 
 CPU = torch.device("cpu")
-NAMES = [name for name in checks.all_checks(CPU) if name != "a 4-bit copy"]  # that one needs the CPU's kernels
+NEED_REAL_KERNELS = ("a 4-bit copy", "the Triton kernel for rotary embeddings")  # the CPU's, and CUDA's
+NAMES = [name for name in checks.all_checks(CPU) if name not in NEED_REAL_KERNELS]
 
 
 @pytest.fixture
