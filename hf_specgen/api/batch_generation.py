@@ -65,8 +65,7 @@ def _generate_batch(drafter: Drafter[Any], model: Any, arguments: dict[str, Any]
         model, drafter, most_running=getattr(options, "max_requests_per_batch", None), verifier=verifier
     ) as batcher:
         for index, (prompt, prediction) in enumerate(zip(prompts, predictions, strict=True)):
-            room = max(batcher.longest_text - len(prompt), 1)
-            length = min(arguments.get("max_new_tokens") or config.max_new_tokens or room, room)
+            length = batcher.answer_length(prompt, arguments.get("max_new_tokens") or config.max_new_tokens)
             for name in [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]:
                 own_seed = None if seed is None else seed + len(requests)
                 request = requests[name] = Request(prompt, length, config, own_seed, prediction, arguments=own)

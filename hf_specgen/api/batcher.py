@@ -28,7 +28,7 @@ from ..runner.prefix_cache import SHORTEST, PrefixCache, shared_length
 from ..utils.machine import free_memory
 from ..verifiers import Verifier
 from ..verifiers.match import MatchVerifier
-from .engines import open_engine
+from .engines import check_verifier, open_engine
 from .predictions import count_prediction
 
 MEMORY_SHARE = 0.25  # of the free memory, for keys and values. The pool has gaps, and is copied as it grows
@@ -102,6 +102,11 @@ class Batcher:
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
+
+    def answer_length(self, prompt: Sequence[int], wanted: int | None) -> int:
+        """As many of the wanted tokens as fit after this prompt. If none do, it is 1, which `check` then refuses."""
+        room = max(self.longest_text - len(prompt), 1)
+        return min(wanted or room, room)
 
     def check(self, prompt: Sequence[int], max_new_tokens: int) -> None:
         """Raises `ValueError` for a request that could never run. Any thread may call it."""
@@ -183,9 +188,7 @@ class Batcher:
         arguments |= request.arguments
         call = generate_call.generate_through(lambda call: call.on(self._model), self._defaults, arguments)
         verifier, grammars = self._verifier.for_call(call, request.stats), Grammars(call)
-        if verifier.draft_sampling is not None:
-            self._drafter.check_can_sample()
-            verifier.check(self._model, self._drafter.hidden_size)
+        check_verifier(verifier, self._model, self._drafter)
         request.stats.lossless, generator = verifier.lossless, None
         if call.config.do_sample:
             seed = int(torch.randint(2**62, ())) if request.seed is None else request.seed

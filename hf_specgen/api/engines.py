@@ -8,6 +8,7 @@ from ..engine import Engine
 from ..engine.scheduler import MeasuredScheduler, Scheduler
 from ..hf.generate_call import Call
 from ..runner.flat_batch import PREFILL_TOKENS
+from ..verifiers import Verifier
 
 
 def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None) -> Engine:
@@ -26,3 +27,10 @@ def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None) -> 
     # `prefill_chunk_size` is the user's limit on memory, for each row.
     chunk = call and call.config.prefill_chunk_size and call.config.prefill_chunk_size * len(call.input_ids)
     return Engine(batch, GuidedProposer(drafter, batch), scheduler, min(chunk or PREFILL_TOKENS, PREFILL_TOKENS))
+
+
+def check_verifier(verifier: Verifier, model: Any, drafter: Drafter[Any]) -> None:
+    """Refuses one that needs sampled drafts and does not fit this drafter or model."""
+    if verifier.draft_sampling is not None:
+        drafter.check_can_sample()
+        verifier.check(model, drafter.hidden_size)

@@ -20,7 +20,7 @@ from ..hf.current_call import in_call
 from ..runner import Unsupported
 from ..verifiers import Verifier, resolve_verifier
 from .attachment import drafter_for_call
-from .engines import open_engine
+from .engines import check_verifier, open_engine
 from .predictions import Predictions, count_prediction
 from .rows import Rows
 
@@ -72,9 +72,7 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
     def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
         predicted = predictions.by_row(len(call.input_ids), call.config.num_return_sequences or 1)
-        if rule.draft_sampling is not None:
-            drafter.check_can_sample()
-            rule.check(model, drafter.hidden_size)
+        check_verifier(rule, model, drafter)
         try:
             engine = open_engine(model, drafter, call)
         except Unsupported as obstacle:

@@ -1,7 +1,6 @@
 """`bench --concurrency`: throughput and latency through HTTP."""
 
 import argparse
-import os
 from typing import Any
 
 from rich.console import Console
@@ -12,7 +11,7 @@ from ..bench.prompts import BUILT_IN, read_questions, sample_questions
 from ..bench.report import plain_table
 from ..utils.machine import describe_machine
 from .results import check_outputs, save_json
-from .serve import KEYS_VARIABLE, check_extras
+from .serve import check_extras, keys_in_environment
 
 FORMAT_VERSION = 1
 REQUESTS_PER_CLIENT = 2  # by default, if there are so many prompts
@@ -36,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"{options.concurrency} clients need as many prompts, not {len(questions)}: add `--prompts`.")
     fields = {"model": options.model, "max_tokens": options.max_new_tokens, "temperature": options.temperature}
     fields |= {"seed": options.seed} if options.temperature else {}
-    own_key = next(iter(os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()), None)
+    own_key = next(iter(keys_in_environment()), None)
     results: dict[str, Any] = {}
     try:
         if options.url:

@@ -64,7 +64,7 @@ def _answer(
     config, indices = config_with(model.generation_config, **sampling), {}
     for index, example in examples.items():
         prompt = _prompt(tokenizer, example, options.raw)
-        length = max(min(options.max_new_tokens, batcher.longest_text - len(prompt)), 1)
+        length = batcher.answer_length(prompt, options.max_new_tokens)
         try:
             batcher.check(prompt, length)
         except ValueError as error:

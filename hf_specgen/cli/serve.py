@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     check_extras(has_ray=options.replicas is not None)
     if options.ray_address and options.replicas is None:
         raise ValueError("`--ray-address` needs `--replicas`: add it.")
-    keys = [*options.api_key, *os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()]
+    keys = [*options.api_key, *keys_in_environment()]
     if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
         raise ValueError("An API key is empty, or has characters that no header can hold: use letters and digits.")
     limits = options.max_new_tokens, options.max_running, options.max_waiting, options.cache_memory
@@ -69,6 +69,10 @@ def run(options: argparse.Namespace) -> int:
 
     run_server(start, settings, list(dict.fromkeys(keys)), options.host, options.port)
     return 0
+
+
+def keys_in_environment() -> list[str]:
+    return os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
 
 
 def check_extras(has_ray: bool = False) -> None:

@@ -79,7 +79,7 @@ class RequestReader:
             else text
         )
         wanted = getattr(body, "max_completion_tokens", None) or body.max_tokens
-        length = wanted or max(min(self._max_new_tokens, most - len(prompt)), 1)
+        length = wanted or self._batcher.answer_length(prompt, self._max_new_tokens)
         try:
             self._batcher.check(prompt, length)
         except ValueError as error:

@@ -48,6 +48,6 @@ class Documents:
         return Documents((*kept, SuffixArray(np.concatenate(parts))))
 
     def tensors(self) -> dict[str, Tensor]:
-        """Only the tokens: sorting them again takes about as long as checking a saved order would."""
+        """Only the tokens, so that the saved format does not depend on the index."""
         arrays = [index.array for index in self.indexes]
         return {TOKENS: torch.from_numpy(np.concatenate(arrays))} if arrays else {}
