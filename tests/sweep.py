@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import hf_specgen
 from hf_specgen.runner import ModelRunner
 from hf_specgen.runner.flat_batch import FlatBatch
+from hf_specgen.runner.hybrid import HybridBatch
 from hf_specgen.utils.files import write_atomically
 
 from .support.scripted import ScriptedDrafter
@@ -79,7 +80,8 @@ def check(model_type):
     if found.fallback:
         return Result("plain", found.fallback.partition(": ")[0].replace(type(model).__name__, "it"))
     trees = any(len(set(one.trees[0].parents)) < len(one.trees[0]) for one in found.rounds)
-    return Result("flat" if ModelRunner.of(model).supports(FlatBatch) else "trees" if trees else "chains")
+    is_flat = any(map(ModelRunner.of(model).supports, (FlatBatch, HybridBatch)))
+    return Result("flat" if is_flat else "trees" if trees else "chains")
 
 
 def page(results):

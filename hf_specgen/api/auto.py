@@ -3,8 +3,13 @@
 import logging
 from typing import Any
 
+import torch
+
+from ..checkpoints.published.mtp import layout_in, own_checkpoint, read_mtp
 from ..drafters.base import Drafter, Settings
+from ..drafters.mtp import MtpDrafter
 from ..drafters.retrieval import RetrievalDrafter
+from ..drafters.retrieval.drafter import DEFAULT_CAPACITY
 from ..drafters.self_draft import SelfDrafter
 from ..utils import disk_cache
 
@@ -14,6 +19,10 @@ DEAREST_STEP = 0.6  # of a pass of the model: beyond that, the copy gains too li
 
 def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[Any]:
     SelfDrafter.check_options(**options)
+    retrieval = {"retrieval": True} | {name: value for name, value in options.items() if name != "bits"}
+    if (head := _own_head(model, settings, retrieval)) is not None:
+        logger.info("The source 'auto' chose 'mtp', the head in the model's own checkpoint.")
+        return head
     try:
         drafter = SelfDrafter(model, settings, **options)
         obstacle = _obstacle(model, drafter)
@@ -23,7 +32,19 @@ def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[An
         logger.info("The source 'auto' chose 'self', a %d-bit copy of the model.", drafter.bits)
         return drafter
     logger.info("The source 'auto' chose 'retrieval'. %s", obstacle)
-    return RetrievalDrafter(model, settings)
+    return RetrievalDrafter(model, settings, capacity=options.get("capacity") or DEFAULT_CAPACITY)
+
+
+def _own_head(model: Any, settings: Settings, retrieval: dict[str, Any]) -> MtpDrafter | None:
+    if settings.budget == 1:
+        return None
+    try:
+        if layout_in(checkpoint := own_checkpoint(model, local_files_only=True), model) is None:
+            return None
+        return MtpDrafter(model, settings, read_mtp(checkpoint, model), **retrieval)
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        logger.warning("The model's multi-token-prediction head cannot draft. %s", error)
+        return None
 
 
 def _obstacle(model: Any, drafter: SelfDrafter) -> str | None:

@@ -92,9 +92,11 @@ class Batcher:
         cache_bytes = cache_bytes or int(MEMORY_SHARE * free_memory(self._device))
         token_bytes = sum(pool.slot_bytes for pool in batch.pools) if isinstance(batch, FlatBatch) else 0
         self._slots = int((1 - PREFIX_SHARE) * cache_bytes / token_bytes) if token_bytes else sys.maxsize
+        # What a sequence needs beside its tokens, counted in tokens.
+        self._overhead = SPARE_SLOTS + (batch.state_bytes // token_bytes if batch and token_bytes else 0)
         self._prefix_bytes = int(PREFIX_SHARE * cache_bytes / users)
         self.most_running = (most_running or (32 if self._device.type == "cpu" else 128)) if batch else 1
-        self.longest_text = min(position_limit(model), self._slots - SPARE_SLOTS)  # of a prompt and its answer
+        self.longest_text = min(position_limit(model), self._slots - self._overhead)  # of a prompt and its answer
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, _Running] = {}
         self._prefixes: dict[Hashable, PrefixCache] = {}
@@ -157,11 +159,11 @@ class Batcher:
 
     def _admit(self) -> list[Request]:
         """Room for a whole answer is set aside at once, so none ever has to pause. Returns the requests that fail."""
-        failed, free = [], self._slots - sum(map(_slots_for, self.running))
+        failed, free = [], self._slots - sum(map(self._slots_for, self.running))
         for request in list(islice(self.waiting, self.most_running - len(self.running))):
             try:
                 self.check(request.prompt, request.max_new_tokens)
-                if (free := free - _slots_for(request)) < 0:
+                if (free := free - self._slots_for(request)) < 0:
                     break
                 if not self._waits_for_prefix(request):
                     self.running[request] = self._start(request)
@@ -170,6 +172,9 @@ class Batcher:
                 self._finish(request, error)
                 failed.append(request)
         return failed
+
+    def _slots_for(self, request: Request) -> int:
+        return len(request.prompt) + request.max_new_tokens + self._overhead
 
     def _waits_for_prefix(self, request: Request) -> bool:
         """Whether another request is just reading a good part of this prompt."""
@@ -248,7 +253,3 @@ def config_with(config: Any, **settings: Any) -> Any:
     config = copy.deepcopy(config)
     vars(config).update(settings)
     return config
-
-
-def _slots_for(request: Request) -> int:
-    return len(request.prompt) + request.max_new_tokens + SPARE_SLOTS

@@ -24,7 +24,7 @@ def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: b
     if type(drafter) is not DFlashDrafter:
         raise ValueError(
             "Only a DFlash drafter can be exported: the speculators format has no place for tables or a local head, "
-            "and vLLM reads EAGLE-3 as it is published."
+            "and vLLM reads the other kinds as they are published."
         )
     network, shared = drafter.modules.network, drafter.shared
     config = _config(network.config, model)
@@ -46,6 +46,9 @@ def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
     windows = set(own.windows) - {None}
     if windows and (len(windows) > 1 or not own.windows_from_anchor or (own.causal_windows and None in own.windows)):
         raise _inexpressible("this kind of sliding window")
+    scales = (own.vocabulary.embedding_scale, own.vocabulary.logit_scale, own.vocabulary.logit_cap)
+    if scales != (1, 1, None) or own.causal_full or own.own_mask or own.conv_size or own.layer.is_gemma:
+        raise _inexpressible("this variant of DFlash")
     layer, name, dtype = own.layer, model.name_or_path, str(model.dtype).removeprefix("torch.")
     proposal = {"proposal_type": "greedy", "speculative_tokens": own.drafts, "verifier_accept_k": 1}
     return {
@@ -75,7 +78,11 @@ def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
         "transformer_layer_config": {
             "model_type": "qwen3",
             "vocab_size": own.vocabulary.size,
-            **{key: value for key, value in vars(layer).items() if key != "head_norms"},
+            **{
+                key: value
+                for key, value in vars(layer).items()
+                if key not in ("head_norms", "is_gemma", "keys_as_values")
+            },
             "rope_theta": layer.rope_parameters["rope_theta"],  # for readers on Transformers 4
             "hidden_act": "silu",
             "num_hidden_layers": len(own.windows),

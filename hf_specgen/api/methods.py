@@ -1,15 +1,21 @@
 """The table of drafting methods: the options that each takes, and how its drafter is made."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..checkpoints.local_heads import LoadedHead, load_local_head, with_prior
+from ..checkpoints.published.mtp import own_checkpoint, read_mtp
 from ..drafters.base import Drafter, Settings
 from ..drafters.dels import DeLSDrafter
 from ..drafters.dflash import DFlashDrafter
+from ..drafters.dflash2 import DFlash2Drafter
 from ..drafters.draft_model import ModelDrafter, vocabulary_between
+from ..drafters.dspark import DSparkDrafter
 from ..drafters.eagle3 import Eagle3Drafter
 from ..drafters.echo import EchoDrafter
+from ..drafters.gemma4_assistant import AssistantDrafter
+from ..drafters.mtp import MtpDrafter
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.self_draft import SelfDrafter
 from ..hf.pretrained import HUB_OPTIONS
@@ -17,6 +23,7 @@ from ..utils.text import show_value
 from .auto import choose_drafter
 from .sources import Source, load_draft_model
 
+RETRIEVAL_OPTIONS = ("retrieval", "capacity")
 TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
 
 
@@ -43,15 +50,41 @@ def _auto(model: Any, settings: Settings, _source: Source, **options: Any) -> Dr
     return choose_drafter(model, settings, **options)
 
 
-def _eagle3(model: Any, settings: Settings, source: Source, retrieval: bool = False) -> Drafter[Any]:
-    return Eagle3Drafter(model, settings, source.network, source.saved, retrieval)
+def _mtp(model: Any, settings: Settings, source: Source, retrieval: bool = True, **options: Any) -> Drafter[Any]:
+    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}  # those of the model's checkpoint
+    head = read_mtp(own_checkpoint(model, **hub), model)
+    return MtpDrafter(model, settings, head, source.saved, retrieval=retrieval, **options)
 
 
-def _dflash(
-    model: Any, settings: Settings, source: Source, retrieval: bool = False, prior: Any = None, **options: Any
-) -> Drafter[Any]:
+def _assistant(model: Any, settings: Settings, source: Source, **retrieval: Any) -> Drafter[Any]:
+    assistant = load_draft_model(source, model, {}) if source.network is None else source.network
+    return AssistantDrafter(model, settings, assistant, **retrieval)
+
+
+def _eagle3(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+    return Eagle3Drafter(model, settings, source.network, source.saved, **_retrieval(options))
+
+
+def _retrieval(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in RETRIEVAL_OPTIONS if name in options}
+
+
+def _dflash(model: Any, settings: Settings, source: Source, prior: Any = None, **options: Any) -> Drafter[Any]:
     """With a local head, which is given or was saved with the network, this is DeLS-Spec."""
     hub = {name: value for name, value in source.hub.items() if name not in ("revision", "subfolder")}  # the source's
+    network, retrieval = source.network, _retrieval(options)
+    if (scaled := options.get("scale_embeddings")) is not None:
+        if not isinstance(scaled, bool):
+            raise ValueError(f"`scale_embeddings` must be True or False, not {scaled!r}.")
+        network.vocabulary = replace(network.vocabulary, scaled_embedding=scaled)
+        network.config = replace(network.config, vocabulary=network.vocabulary)
+    kind: type[DFlashDrafter] = DFlashDrafter
+    if network.config.selector_rank:
+        kind = DFlash2Drafter
+    elif network.config.markov_rank or network.config.confidence_inputs:
+        kind = DSparkDrafter
+    if kind is not DFlashDrafter and options.get("local_head") is not None:
+        raise ValueError(f"{source.name!r} has a head of its own that reads the drafts: leave `local_head` out.")
     head, alpha, beta = None, options.get("alpha"), options.get("beta")
     if options.get("local_head") is not None:
         head = load_local_head(options["local_head"], model, prior, **hub)
@@ -60,22 +93,21 @@ def _dflash(
     ):
         head = head if prior is None else with_prior(head, prior, **hub)
     if head is not None:
-        return DeLSDrafter(model, settings, source.network, head, source.saved, retrieval, alpha, beta)
+        return DeLSDrafter(model, settings, network, head, source.saved, alpha, beta, **retrieval)
     if any(value is not None for value in (alpha, beta, prior)):
         raise ValueError("`alpha`, `beta` and `prior` belong to a local head: pass `local_head`, or leave them out.")
-    return DFlashDrafter(model, settings, source.network, source.saved, retrieval)
+    return kind(model, settings, network, source.saved, **retrieval)
 
 
-def _draft_model(
-    model: Any, settings: Settings, source: Source, retrieval: bool = False, **options: Any
-) -> Drafter[Any]:
+def _draft_model(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+    retrieval = _retrieval(options)
     tokenizers = [options.pop(name, None) for name in TOKENIZER_OPTIONS]
     for name, given in zip(TOKENIZER_OPTIONS, tokenizers, strict=True):
         if given is not None and not hasattr(given, "get_vocab"):
             raise TypeError(f"`{name}` must be a loaded tokenizer, not {show_value(given)}.")
     draft_model = load_draft_model(source, model, options) if source.network is None else source.network
     vocabulary = vocabulary_between(model, draft_model, tokenizers[0], tokenizers[1], source.hub)
-    return ModelDrafter(model, settings, draft_model, vocabulary, retrieval)
+    return ModelDrafter(model, settings, draft_model, vocabulary, **retrieval)
 
 
 METHODS = {
@@ -85,14 +117,20 @@ METHODS = {
         ("capacity", "exit_layer", "rule", "buffer", "width", "retrieval"),
         _from_tables(EchoDrafter),
     ),
-    "self": Method("a low-bit copy of the model", ("bits", "retrieval"), _self),
-    "auto": Method("the source 'auto'", ("bits", "retrieval"), _auto),
-    "dflash": Method("a DFlash drafter", ("retrieval", "local_head", "alpha", "beta", "prior"), _dflash),
-    "eagle3": Method("an EAGLE-3 drafter", ("retrieval",), _eagle3),
-    "loaded model": Method("a loaded draft model", (*TOKENIZER_OPTIONS, "retrieval"), _draft_model),
+    "self": Method("a low-bit copy of the model", ("bits", *RETRIEVAL_OPTIONS), _self),
+    "auto": Method("the source 'auto'", ("bits", *RETRIEVAL_OPTIONS), _auto),
+    "mtp": Method("a multi-token-prediction head", (*RETRIEVAL_OPTIONS, *HUB_OPTIONS), _mtp),
+    "assistant": Method("a Gemma 4 assistant", RETRIEVAL_OPTIONS, _assistant),
+    "dflash": Method(
+        "a DFlash drafter",
+        (*RETRIEVAL_OPTIONS, "local_head", "alpha", "beta", "prior", "scale_embeddings", "ignore_keys"),
+        _dflash,
+    ),
+    "eagle3": Method("an EAGLE-3 drafter", (*RETRIEVAL_OPTIONS, "ignore_keys"), _eagle3),
+    "loaded model": Method("a loaded draft model", (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS), _draft_model),
     "saved model": Method(
         "a saved draft model",
-        (*TOKENIZER_OPTIONS, "retrieval", *HUB_OPTIONS, "dtype", "device_map", "quantization_config"),
+        (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS, *HUB_OPTIONS, "dtype", "device_map", "quantization_config"),
         _draft_model,
     ),
 }

@@ -10,13 +10,22 @@ from ..checkpoints import Contents, read_drafter
 from ..checkpoints.networks import saved_network
 from ..checkpoints.published import Checkpoint, read_published
 from ..drafters.echo import LAYERSKIP_MARK
+from ..drafters.gemma4_assistant import ASSISTANT_TYPES
+from ..hf.config import is_multimodal
 from ..hf.placement import generating_model, input_device
 from ..hf.pretrained import HUB_OPTIONS, file_finder, load_model
 from ..networks.dflash import DFlash
 from ..utils.text import show_value
 
 logger = logging.getLogger(__name__)
-NAMED = ("auto", "retrieval", "self", "echo")  # the methods that need no files, so that their name is a source
+NAMED = (
+    "auto",
+    "retrieval",
+    "self",
+    "mtp",
+    "echo",
+)  # the methods that need no files of their own, so a name is their source
+_NAMES = ", ".join(map(repr, NAMED))
 
 
 class UnknownOptionError(TypeError):
@@ -47,10 +56,11 @@ def find_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
         return _read_source(source, model, options)
     if (draft_model := generating_model(source)) is None:
         raise TypeError(
-            "`source` must be 'auto', 'retrieval', 'self', 'echo', a loaded language model, a folder or a Hub id, "
-            f"not {show_value(source)}."
+            f"`source` must be {_NAMES}, a loaded language model, a folder or a Hub id, not {show_value(source)}."
         )
-    return Source("loaded model", network=draft_model)
+    return Source(
+        "assistant" if draft_model.config.model_type in ASSISTANT_TYPES else "loaded model", network=draft_model
+    )
 
 
 def _read_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
@@ -60,19 +70,28 @@ def _read_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
     find = file_finder(source, **hub)
     if (saved := read_drafter(name, find, model)) is not None and saved.method in NAMED:
         return Source(saved.method, name, saved, hub=hub)
-    network = read_published(Checkpoint(name, find), model) if saved is None else _saved_network(saved, name)
+    checkpoint = Checkpoint(name, find, _ignored_keys(options.get("ignore_keys")))
+    network = read_published(checkpoint, model) if saved is None else _saved_network(saved, name)
     if network is not None:
         return Source("dflash" if isinstance(network, DFlash) else "eagle3", name, saved, network, hub)
     if "local_head" in options and find("config.json"):
         raise UnknownOptionError(f"`local_head` corrects a DFlash drafter, and {name!r} is not one: leave it out.")
-    return Source("saved model", name, hub=hub)
+    return Source(
+        "assistant" if checkpoint.config.get("model_type") in ASSISTANT_TYPES else "saved model", name, hub=hub
+    )
+
+
+def _ignored_keys(keys: Any) -> list[str]:
+    keys = [keys] if isinstance(keys, str) else keys or []
+    if not isinstance(keys, list | tuple | set) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"`ignore_keys` must be a list of keys of the checkpoint's config, not {show_value(keys)}.")
+    return list(keys)
 
 
 def load_draft_model(source: Source, model: Any, options: dict[str, Any]) -> Any:
     try:
-        draft_model = load_model(
-            source.name, **{"dtype": model.dtype, "device": input_device(model), **source.hub, **options}
-        )
+        like_model = {"dtype": model.dtype, "device": input_device(model), "with_vision": is_multimodal(model)}
+        draft_model = load_model(source.name, **{**like_model, **source.hub, **options})
     except OSError as error:
         if _is_bare_word(source.name):
             raise _unknown_source(source.name) from error
@@ -90,8 +109,7 @@ def _is_bare_word(name: str) -> bool:
 
 def _unknown_source(name: str) -> ValueError:
     return ValueError(
-        f"Unknown source {name!r}: use 'auto', 'retrieval', 'self', 'echo', a loaded model, an existing folder or a "
-        "reachable Hub id."
+        f"Unknown source {name!r}: use {_NAMES}, a loaded model, an existing folder or a reachable Hub id."
     )
 
 

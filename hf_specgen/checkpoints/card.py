@@ -15,6 +15,7 @@ _ABOUT = {
     "retrieval": "Tables for the retrieval drafter, after Token Recycling (arXiv 2408.08696).",
     "echo": "A drafter for ECHO's dual loop (arXiv 2609.17241), in which the model's own early layers rank drafts.",
     "self": "The settings, activation statistics and tables with which a low-bit copy of the model drafts for it.",
+    "mtp": "The settings and tables with which the model's own multi-token-prediction head drafts for it.",
     "dflash": "A DFlash block drafter (arXiv 2602.06036), with trees as in DDTree (arXiv 2604.12989).",
     "dels": "A local head for DeLS-Spec (arXiv 2607.07409), which corrects a DFlash drafter from left to right.",
     "eagle3": "An EAGLE-3 drafter (arXiv 2503.01840).",

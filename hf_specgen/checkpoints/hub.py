@@ -20,12 +20,13 @@ def push_drafter(
     revision: str | None,
     commit_message: str,
     overwrite: bool,
+    create_pr: bool,
 ) -> str:
     api = HfApi(token=token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if private and not api.model_info(repo_id).private:
         raise ValueError(f"{repo_id!r} exists and is public: make it private on the Hub, or choose another name.")
-    if revision is not None:
+    if revision is not None and not revision.startswith("refs/pr/"):
         api.create_branch(repo_id, branch=revision, exist_ok=True)
 
     def existing(name: str) -> Path | None:
@@ -42,4 +43,7 @@ def push_drafter(
     except UnicodeDecodeError:  # the Hub's client uploads only UTF-8 cards, so this one stays as it is
         del files[CARD]
     additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-    return api.create_commit(repo_id, additions, commit_message=commit_message, revision=revision).commit_url
+    commit = api.create_commit(
+        repo_id, additions, commit_message=commit_message, revision=revision, create_pr=create_pr
+    )
+    return commit.commit_url

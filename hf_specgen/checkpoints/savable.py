@@ -25,6 +25,7 @@ class Savable(ABC):
         revision: str | None = None,
         commit_message: str = "Upload with hf_specgen",
         overwrite: bool = False,
+        create_pr: bool = False,
     ) -> str:
         """Upload the files of `save_pretrained` in one commit, and return its address."""
-        return push_drafter(*self._to_save(), repo_id, private, token, revision, commit_message, overwrite)
+        return push_drafter(*self._to_save(), repo_id, private, token, revision, commit_message, overwrite, create_pr)

@@ -1,7 +1,10 @@
 """Write a DFlash drafter in the speculators format, which vLLM serves."""
 
 import argparse
+import json
+import shlex
 from pathlib import Path
+from typing import Any
 
 from ..api.export import EXPORT_MARK, export_drafter
 from ..api.loading import load_drafter
@@ -37,6 +40,10 @@ def run(options: argparse.Namespace) -> int:
         if options.model:
             raise
         raise OSError(f"The drafter's model, {name!r}, could not be loaded: say where it is with `--model`.") from error
-    export_drafter(load_drafter(model, options.drafter, budget=1, kernels=False), model, folder, options.overwrite)
-    print(f"Saved the drafter in {options.output}. To serve it: vllm serve {options.output}")
+    drafter: Any = load_drafter(model, options.drafter, budget=1, kernels=False)
+    export_drafter(drafter, model, folder, options.overwrite)
+    # `vllm serve FOLDER` would work only for a model on the Hub.
+    settings = {"method": drafter.method, "model": str(folder), "num_speculative_tokens": drafter.max_depth}
+    command = shlex.join(["vllm", "serve", name, "--speculative-config", json.dumps(settings)])
+    print(f"Saved the drafter in {options.output}. To serve it:\n{command}")
     return 0

@@ -64,7 +64,7 @@ def add_drafter_arguments(parser: argparse.ArgumentParser) -> None:
         "--drafter",
         default="auto",
         metavar="SOURCE",
-        help="auto (the default), self, retrieval, echo, or a folder or Hub id",
+        help="auto (the default), mtp, self, retrieval, echo, or a folder or Hub id",
     )
     parser.add_argument(
         "--bits", type=int, choices=[4, 8], help="for self: the size of the copy's weights (default: 4)"

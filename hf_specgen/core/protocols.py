@@ -31,6 +31,7 @@ class DraftRequest:
     prediction: SuffixArray | None = None  # text that the caller expects the answer to resemble
     constraints: Sequence[Constraint] = ()
     user: Hashable = None  # whose tables it reads and adds to
+    may_continue: bool = False  # whether a later sequence can start from this one's keys and values
 
 
 class ScoredTree(NamedTuple):

@@ -73,11 +73,6 @@ class Settings:
             raise ValueError("`prepack=True` replaces the model's operators, so it cannot go with `kernels=False`.")
 
 
-def check_retrieval(retrieval: Any) -> None:
-    if not isinstance(retrieval, bool):
-        raise ValueError(f"`retrieval` must be True or False, not {retrieval!r}.")
-
-
 class DraftOutput(ABC):
     """What a network predicts after some paths of one sequence."""
 

@@ -198,6 +198,7 @@ class Engine:
                 sequence.prediction,
                 sequence.constraints,
                 sequence.user,
+                sequence.prefixes is not None or self.batch.call.cache_escapes,
             )
             self._proposer.add(sequence.key, request)
             self._drafted_for.add(sequence.key)

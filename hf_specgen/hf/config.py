@@ -12,6 +12,11 @@ def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def is_multimodal(model: Any) -> bool:
+    """Whether it is a language model with an encoder of images or audio in front."""
+    return not model.config.is_encoder_decoder and text_config(model) is not model.config
+
+
 def token_set(tokens: int | Iterable[int] | None) -> set[int]:
     """Settings name one token, several or none."""
     return {tokens} if isinstance(tokens, int) else set(tokens or ())

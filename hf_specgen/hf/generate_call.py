@@ -44,6 +44,8 @@ class Call:
     streamer: Any = None
     max_depth: int = MAX_NODES
     source: Tensor | None = field(default=None, repr=False)  # what an encoder was given
+    # The tensors that the caller passed, if they include images or audio. `generate` replaces those by their features.
+    media: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def returns(self, name: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
@@ -194,13 +196,20 @@ def generate_through(decode: Callable[[Call], Any], model: Any, arguments: dict[
     ) -> Any:
         call = Call(model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
         call.streamer = arguments.get("streamer")
-        call.source = inputs_tensor if encodes else None
+        call.source, call.media = inputs_tensor if encodes else None, _media_in(model, arguments)
         if config.num_assistant_tokens is not None:
             call.max_depth = int(config.num_assistant_tokens)
         return decode(call)
 
     # False keeps an attached drafter out of this inner call.
     return GenerationMixin.generate(model, custom_generate=loop, assistant_model=False, **arguments)
+
+
+def _media_in(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    media = {name for name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL if arguments.get(name) is not None}
+    if model.config.is_encoder_decoder or not media:
+        return {}
+    return {name: one for name, one in arguments.items() if name in media or isinstance(one, Tensor)}
 
 
 def prepare_own_call(
@@ -214,7 +223,7 @@ def prepare_own_call(
     if model.config.is_encoder_decoder:
         arguments = {**(encoded or {}), "decoder_input_ids": ids, "decoder_start_token_id": rows[0][0]}
     else:
-        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        arguments = {**(encoded or {}), "input_ids": ids, "attention_mask": torch.ones_like(ids)}
         arguments["attention_mask"][-1, :masked] = 0
     return neutral_call(model, arguments, steps)
 

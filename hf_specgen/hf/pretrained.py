@@ -33,11 +33,12 @@ def load_model(
     device_map: Any = None,
     quantization_config: Any = None,
     offload_folder: str | None = None,
+    with_vision: bool = False,
     **hub: Any,
 ) -> Any:
     """Loads a model onto `device`, unless a `device_map` is given.
 
-    With an `offload_folder` and no `device_map`, the layers stay on disk.
+    With an `offload_folder` and no `device_map`, the layers stay on disk. `with_vision` keeps an image encoder.
     """
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
@@ -51,6 +52,8 @@ def load_model(
     if config.is_encoder_decoder:
         speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
         kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+    elif with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        kind = transformers.AutoModelForImageTextToText
     if offload_folder is not None and device_map is None:
         device_map = _layers_on_disk(kind, config, device or torch.device("cpu"))
     placing = {"device_map": device_map, "offload_folder": offload_folder}

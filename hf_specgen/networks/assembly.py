@@ -4,7 +4,7 @@ A missing or mismatched weight raises an error, because a drafter with random we
 and only be slow.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -24,24 +24,33 @@ def assemble(
     with torch.device("meta"):  # random initialisation would advance the caller's random number generator
         network = kind(config)
     expected = {checkpoint_name(name): (name, one) for name, one in network.state_dict().items()}
-    faults = [
-        _listed("lacks the", [name for name in expected if name not in weights]),
-        _listed("has the unknown", sorted(weights.keys() - expected.keys())),
-        _listed(
-            "has the misshapen",
-            [
-                f"{name} ({_form(weights[name])} instead of {_form(one)})"
-                for name, (_, one) in expected.items()
-                if name in weights and _form(weights[name]) != _form(one)
-            ],
-        ),
-    ]
-    if any(faults):
-        raise ValueError(
-            f"{source!r} {', and '.join(filter(None, faults))}: check that it was made for this model, and is complete."
-        )
+    refuse_tensors(
+        source,
+        [name for name in expected if name not in weights],
+        sorted(weights.keys() - expected.keys()),
+        [
+            f"{name} ({_form(weights[name])} instead of {_form(one)})"
+            for name, (_, one) in expected.items()
+            if name in weights and _form(weights[name]) != _form(one)
+        ],
+    )
     network.load_state_dict({own: weights[name] for name, (own, _) in expected.items()}, assign=True)
     return network.requires_grad_(False).eval()
+
+
+def refuse_tensors(
+    source: str, missing: Sequence[str] = (), unknown: Sequence[str] = (), misshapen: Sequence[str] = ()
+) -> None:
+    faults = [
+        _listed("lacks the", missing),
+        _listed("has the unknown", unknown),
+        _listed("has the misshapen", misshapen),
+    ]
+    if any(faults):
+        other = ", or it may have a layout that hf_specgen lacks" if unknown or misshapen else ""
+        raise ValueError(
+            f"{source!r} {', and '.join(filter(None, faults))}: check that it is whole and fits this model{other}."
+        )
 
 
 def _form(tensor: Tensor) -> str:
@@ -50,6 +59,6 @@ def _form(tensor: Tensor) -> str:
     return str(list(tensor.shape)) + ("" if is_real else " whole numbers" if tensor.element_size() > 1 else " bytes")
 
 
-def _listed(verb: str, names: list[str]) -> str:
+def _listed(verb: str, names: Sequence[str]) -> str:
     more = f" and {len(names) - 6} more" if len(names) > 6 else ""
     return f"{verb} tensor{'s' * (len(names) > 1)} {', '.join(names[:6])}{more}" if names else ""

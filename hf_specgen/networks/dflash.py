@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer, LayerConfig, Rotary, attend, positions_from
+from .dflash2 import CandidateSelector, ConvolvingLayer
+from .dspark import ConfidenceHead, MarkovHead
+from .layers import GemmaLayer, Layer, LayerConfig, Rotary, attend, positions_from
 from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
@@ -23,6 +26,17 @@ class DFlashConfig:
     shifted: bool = False  # whether a slot (a position in the block) predicts the next token instead of its own
     windows_from_anchor: bool = False  # whether a window is measured from the block's first position, or from each slot
     causal_windows: bool = False  # whether the slots of a sliding layer see only earlier slots
+    causal_full: bool = False  # the same for the other layers
+    own_mask: bool = False  # whether the mask has an embedding of its own, in place of `mask_token`'s
+    # DFlash 2 has these.
+    conv_size: int = 0
+    conv_group: int = 0  # channels that share what a slot adds to a kernel
+    selector_rank: int = 0
+    selector_top_k: int = 0
+    # DSpark has these.
+    markov_rank: int = 0
+    markov_kind: str = "vanilla"
+    confidence_inputs: int = 0
 
     @property
     def drafts(self) -> int:
@@ -40,13 +54,25 @@ class Blocks:
 
 
 class DFlash(VocabularyEnds):
+    config: DFlashConfig
+
     def __init__(self, config: DFlashConfig) -> None:
         width = config.layer.hidden_size
         super().__init__(config.vocabulary, width)
         self.config, self.rotary = config, Rotary(config.layer)
         self.fc = nn.Linear(len(config.taps) * width, width, bias=False)
         self.hidden_norm, self.norm = config.layer.norm(), config.layer.norm()
-        self.layers: Any = nn.ModuleList(Layer(config.layer, width) for _ in config.windows)
+        self.layers: Any = nn.ModuleList(_layer(config) for _ in config.windows)
+        size = config.vocabulary.size
+        if config.own_mask:
+            self.mask_embedding = nn.Parameter(torch.zeros(width))
+        if config.selector_rank:
+            self.candidate_selector = CandidateSelector(size, width, config.selector_rank, config.selector_top_k)
+        if config.markov_rank:
+            logit_count = config.vocabulary.draft_size or size
+            self.markov_head = MarkovHead(size, logit_count, width, config.markov_rank, config.markov_kind)
+        if config.confidence_inputs:
+            self.confidence_head = ConfidenceHead(config.confidence_inputs)
 
     def read(self, features: Tensor, first: int | Tensor) -> Tensor:
         """The keys and values of the context, [layers, 2, groups, tokens, head size].
@@ -86,27 +112,42 @@ class DFlash(VocabularyEnds):
         """`attention` gets a layer's index, its queries, and the blocks' own keys and values, as `attend` does."""
         config, slots = self.config, torch.arange(self.config.block_size, device=anchors.device)
         states = self.embed(tokens[:, None].expand(-1, len(slots)).masked_fill(slots > 0, config.mask_token), shared)
+        if config.own_mask:
+            states = states.where(slots[:, None] == 0, self.mask_embedding)
         rotation = self.rotary.at(anchors[:, None] + slots, states.dtype)
+
+        def attend_in(index: int, normed: Tensor) -> Tensor:
+            own = self.layers[index].self_attn
+            return attention(index, own.queries(normed, rotation), own.keys_values(normed, rotation))
+
         for index, layer in enumerate(self.layers):
-            normed = layer.input_layernorm(states)
-            queries, own = layer.self_attn.queries(normed, rotation), layer.self_attn.keys_values(normed, rotation)
-            attended = attention(index, queries, own)
+            if config.conv_size:
+                states = layer(states, partial(attend_in, index))
+                continue
+            attended = attend_in(index, layer.input_layernorm(states))
             if index == len(self.layers) - 1:  # unless the block is shifted, the anchor predicts no draft, so skip it
                 states, attended = states[:, -config.drafts :], attended[:, -config.drafts :]
             states = layer.finish(states, attended)
-        return self.norm(states)
+        return self.norm(states[:, -config.drafts :])
 
     def _attention_masks(self, text: Blocks, slots: Tensor, window: int | None) -> tuple[Tensor, Tensor | None]:
         """Two attention masks for the slots: one over the context, and one over their own block (None allows all)."""
         positions = torch.arange(text.first, text.first + text.context.shape[-2], device=slots.device)
         behind = text.anchors[:, None, None] - positions
         if window is None:
-            return behind > 0, None
+            return behind > 0, self.block_mask(slots, None) if self.config.causal_full else None
         reach = behind if self.config.windows_from_anchor else behind + slots[:, None]
         return (behind > 0) & (reach <= window), self.block_mask(slots, window)
 
-    def block_mask(self, slots: Tensor, window: int) -> Tensor:
-        """Which slots of its own block each slot of a sliding layer sees."""
-        apart = slots[:, None] - slots
-        order = apart >= 0 if self.config.causal_windows else torch.ones_like(apart, dtype=torch.bool)
-        return order if self.config.windows_from_anchor else order & (apart.abs() <= window)
+    def block_mask(self, slots: Tensor, window: int | None) -> Tensor:
+        """Which slots of its own block each slot sees, in a layer with this window."""
+        config, apart = self.config, slots[:, None] - slots
+        is_causal = config.causal_full if window is None else config.causal_windows
+        order = apart >= 0 if is_causal else torch.ones_like(apart, dtype=torch.bool)
+        return order if window is None or config.windows_from_anchor else order & (apart.abs() <= window)
+
+
+def _layer(config: DFlashConfig) -> Layer:
+    if config.conv_size:
+        return ConvolvingLayer(config.layer, config.conv_size, config.conv_group)
+    return (GemmaLayer if config.layer.is_gemma else Layer)(config.layer, config.layer.hidden_size)

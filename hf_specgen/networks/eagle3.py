@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .layers import Layer, LayerConfig, Rotary, attend, positions_from
+from .layers import Layer, LayerConfig, Rotary, positions_from
 from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
 
@@ -22,10 +22,13 @@ class Eagle3Config:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    window: int | None = None  # the most tokens of the text that a draft attends to, the root included
 
 
 class Eagle3(VocabularyEnds):
     """The state at one position is paired with the token at the next, and predicts the token after that."""
+
+    config: Eagle3Config
 
     def __init__(self, config: Eagle3Config) -> None:
         width, joined = config.layer.hidden_size, len(config.taps) * config.target_width
@@ -53,26 +56,6 @@ class Eagle3(VocabularyEnds):
         inputs = self._inputs(self.project(features), tokens, shared)
         rotation = self.rotary.at(positions_from(first, inputs), inputs.dtype)
         return self.layers[0].self_attn.keys_values(inputs, rotation)
-
-    def forward(
-        self,
-        states: Tensor,  # [nodes, width]: the hidden state of each node's parent
-        tokens: Tensor,
-        positions: Tensor,
-        context: Tensor,
-        earlier: Tensor,  # the keys and values of the nodes that ran before
-        sees: Tensor,  # the attention mask, [nodes, earlier nodes + nodes]
-        shared: SharedEmbeddings,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the head's input, the children's hidden states, and `earlier` with these nodes appended."""
-        own = earlier
-
-        def attention(queries: Tensor, new: Tensor) -> Tensor:
-            nonlocal own
-            own = torch.cat([earlier, new.to(earlier.dtype)], dim=2)
-            return attend(queries[None], context, own[:, :, None], None, sees)[0]
-
-        return *self.step(states, tokens, positions, shared, attention), own
 
     def step(
         self,

@@ -22,6 +22,8 @@ class LayerConfig:
     max_position_embeddings: int
     attention_bias: bool = False
     head_norms: bool = True  # on queries and keys, as in Qwen3
+    is_gemma: bool = False  # whether it is built like Gemma 4's layers
+    keys_as_values: bool = False  # whether Gemma's values come from the keys' projection
 
     def norm(self, size: int | None = None) -> nn.RMSNorm:
         return nn.RMSNorm(size or self.hidden_size, eps=self.rms_norm_eps)
@@ -92,6 +94,38 @@ class Layer(nn.Module):
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
         states = residual + self.self_attn.o_proj(attended)
         return states + self.mlp(self.post_attention_layernorm(states))
+
+
+class _GemmaAttention(Attention):
+    def __init__(self, config: LayerConfig, input_size: int) -> None:
+        super().__init__(config, input_size)
+        self.v_norm = nn.RMSNorm(config.head_dim, eps=config.rms_norm_eps, elementwise_affine=False)
+        if config.keys_as_values:
+            del self.v_proj
+
+    def queries(self, states: Tensor, rotation: Rotation) -> Tensor:
+        """Gemma does not scale its scores, so this undoes what `attend` does."""
+        return super().queries(states, rotation) * self._head_size**0.5
+
+    def keys_values(self, states: Tensor, rotation: Rotation) -> Tensor:
+        keys = self._heads(self.k_proj(states))
+        values = self._heads(self.v_proj(states)) if hasattr(self, "v_proj") else keys
+        return torch.stack([_rotated(self.k_norm(keys), rotation).movedim(-2, 0), self.v_norm(values).movedim(-2, 0)])
+
+
+class GemmaLayer(Layer):
+    """It also normalises the output of each sublayer."""
+
+    def __init__(self, config: LayerConfig, input_size: int) -> None:
+        super().__init__(config, input_size)
+        self.self_attn, self.layer_scalar = _GemmaAttention(config, input_size), nn.Parameter(torch.ones(1))
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = config.norm(), config.norm()
+
+    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+        states, mlp = residual + self.post_attention_layernorm(self.self_attn.o_proj(attended)), self.mlp
+        normed = self.pre_feedforward_layernorm(states)
+        added = mlp.down_proj(nn.functional.gelu(mlp.gate_proj(normed), approximate="tanh") * mlp.up_proj(normed))
+        return (states + self.post_feedforward_layernorm(added)) * self.layer_scalar
 
 
 class _Mlp(nn.Module):

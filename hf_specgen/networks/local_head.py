@@ -20,6 +20,7 @@ class LocalHeadConfig:
     inputs: str = "target"
     own_output: bool = False  # whether it has its own output layer, instead of a projection into the target's head
     silu: bool = False
+    known_tokens: int | None = None  # if it knows only so many, and the rest of the vocabulary is padding
 
 
 class LocalHead(nn.Module):

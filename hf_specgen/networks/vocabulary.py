@@ -1,6 +1,7 @@
 """The embedding and the output head of a drafting network. The head may cover only part of the target's vocabulary."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,16 @@ class VocabularyConfig:
     own_head: bool = False
     scaled_embedding: bool = False  # whether a shared embedding is scaled as the target scales it
     biased_head: bool = False  # whether a shared head keeps any bias that the target has
+    embedding_scale: float = 1.0  # a further factor, also for an embedding of its own
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits are squashed to this size, by tanh
 
 
 class VocabularyEnds(nn.Module):
     """Base class of the drafting networks. It uses the target's embedding or head if the checkpoint has none."""
 
+    config: Any
+    fc: nn.Linear  # takes in the target's hidden states
     d2t: Tensor  # the target's id of draft token i is i + d2t[i]
 
     def __init__(self, vocabulary: VocabularyConfig, width: int) -> None:
@@ -39,11 +45,22 @@ class VocabularyEnds(nn.Module):
             return None
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
+    def target_widths(self) -> list[int]:
+        """The target's hidden size must equal each of these."""
+        shares = not (self.vocabulary.own_embedding and self.vocabulary.own_head)
+        return [self.fc.in_features // len(self.config.taps), *[self.fc.out_features] * shares]
+
     def embed(self, tokens: Tensor, shared: SharedEmbeddings) -> Tensor:
-        if self.vocabulary.own_embedding:
-            return look_up(self.embed_tokens.weight, tokens)
-        rows, like = look_up(shared.embedding, tokens), next(self.parameters())
-        return (rows * shared.embedding_scale if self.vocabulary.scaled_embedding else rows).to(like)
+        own, scale = self.vocabulary.own_embedding, self.vocabulary.embedding_scale
+        rows = look_up(self.embed_tokens.weight if own else shared.embedding, tokens)
+        scale *= shared.embedding_scale if self.vocabulary.scaled_embedding and not own else 1.0
+        return (rows if scale == 1 else rows * scale).to(self.fc.weight)
+
+    def logits(self, states: Tensor, head: Any) -> Tensor:
+        """`head` is the result of `head`, or a view of it."""
+        logits, scale, cap = head(states.to(head.weight)), self.vocabulary.logit_scale, self.vocabulary.logit_cap
+        logits = logits if scale == 1 else logits * scale
+        return logits if cap is None else (logits / cap).tanh() * cap
 
     def head(self, shared: SharedEmbeddings) -> nn.Linear:
         if self.vocabulary.own_head:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.operators import Operators
@@ -13,7 +14,7 @@ from ..core.protocols import RoundWork, ScoredTree
 from ..core.top_k import argmax_and_top_k
 from ..core.tree import MAX_NODES, Tree
 from ..hf import generate_call
-from ..hf.config import layer_count, position_limit, text_config
+from ..hf.config import attention_windows, layer_count, position_limit, text_config
 from ..hf.int8 import tokens_apart
 from ..hf.placement import input_device
 from ..hf.view import RealPasses, make_view
@@ -70,6 +71,7 @@ class Batch(ABC):
     branches = True  # whether it takes trees, or only chains
     is_padded = True  # whether a pass costs as much for every sequence as for the one with the largest tree
     replays = False  # whether it runs its rounds as CUDA graphs
+    state_bytes = 0  # that a sequence needs beside its keys and values, however long it is
     recording_seconds = 0.0  # the part of the last `score` that went to recording a graph
 
     def __init__(self, call: generate_call.Call, operators: Operators | None, real: RealPasses | None) -> None:
@@ -218,6 +220,10 @@ class Batch(ABC):
         """How many cached tokens the next pass reads for this sequence."""
 
     @abstractmethod
+    def keys_values(self, key: int, layer: int) -> list[Tensor]:
+        """The committed ones that the next token attends to, each [1, heads, tokens, size], for reading only."""
+
+    @abstractmethod
     def run(self, work: Mapping[int, Nodes]) -> PassOutput:
         """One pass. Several can follow each other before a commit, as when a draft model grows a tree."""
 
@@ -249,6 +255,16 @@ class RectangularBatch(Batch):
     def keys(self) -> Sequence[int]:
         """The sequences that every pass must hold, in the order of its rows."""
         return range(len(self.call.input_ids))
+
+    def _visible_part(self, key: int, layer: int, held: Sequence[Tensor], end: int) -> list[Tensor]:
+        """`held` are this row's keys and values of the columns just before `end`, with any padding."""
+        window, mask = attention_windows(self.model)[layer][1], self.call.attention_mask
+        count = min(held[0].shape[2], window - 1) if window else held[0].shape[2]
+        held = [states[:, :, states.shape[2] - count :] for states in held]
+        if mask is None or (is_real := mask[key, end - count :].bool()).all():
+            return list(held)
+        is_real = torch.nn.functional.pad(is_real, (0, count - len(is_real)), value=True)
+        return [states[:, :, is_real.to(states.device)] for states in held]
 
     def _rectangular_output(self, outputs: Any, work: Mapping[int, Nodes], logits: int) -> PassOutput:
         """`outputs` end with the logits of the last `logits` columns."""

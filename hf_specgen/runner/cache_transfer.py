@@ -33,7 +33,7 @@ def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], empt
 
 def write_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], columns: int) -> None:
     """Fill the cache up to so many columns. Those that nothing attends to, such as padding, get zeros."""
-    lengths = [int(layer.get_seq_length()) if layer.is_initialized else 0 for layer in cache.layers]
+    lengths = [int(layer.get_seq_length()) if getattr(layer, "is_initialized", False) else 0 for layer in cache.layers]
     # A sliding layer drops old keys as it is filled, so it cannot be cropped back.
     windows = [dict(vars(layer)) if type(layer) is DynamicSlidingWindowLayer else None for layer in cache.layers]
     try:

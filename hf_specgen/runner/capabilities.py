@@ -23,6 +23,9 @@ _TREE_LAYERS = (
     cache_utils.StaticSlidingWindowLayer,
     getattr(cache_utils, "DummyLayer", None),
 )
+_HYBRID_LAYERS = (cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer)
+_TREE_KINDS = ("full_attention", "sliding_attention")
+_HYBRID_KINDS = ("linear_attention", "conv", "hybrid", "mlp", "moe")
 _TREE_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "output_hidden_states", *CACHE_NAMES}
 _HARMLESS_WINDOW_SETTING = re.compile("sliding_window|max_window_layers|.*_pattern")
 
@@ -162,6 +165,11 @@ def has_only_tokens(call: generate_call.Call) -> bool:
     )
 
 
+def is_hybrid(call: generate_call.Call) -> bool:
+    """Whether its cache grows as usual in some layers, and holds recurrent states in others."""
+    return type(call.cache) is DynamicCache and any(type(layer) in _HYBRID_LAYERS for layer in call.cache.layers)
+
+
 def allows_trees(call: generate_call.Call, longest: int | None = None) -> bool:
     """`longest` is the most columns that a row will have, if that does not follow from the call."""
     config, cache, inputs = text_config(call.model), call.cache, call.model_kwargs
@@ -170,11 +178,11 @@ def allows_trees(call: generate_call.Call, longest: int | None = None) -> bool:
     longest = longest or _prompt_end(call) + call.max_length - call.input_ids.shape[1] + MAX_NODES
     windows = attention_windows(call.model)
     sliding = {index for index, layer in enumerate(cache.layers) if getattr(layer, "is_sliding", True)}
-    switch = length_switch(call.model)
+    switch, hybrid = length_switch(call.model), is_hybrid(call)
     return (
         attention_backend(call.model) in ("eager", "sdpa")
-        and all(type(layer) in _TREE_LAYERS for layer in cache.layers)
-        and all(kind in ("full_attention", "sliding_attention") for kind, _ in windows)
+        and all(type(layer) in _TREE_LAYERS + _HYBRID_LAYERS * hybrid for layer in cache.layers)
+        and all(kind in _TREE_KINDS + _HYBRID_KINDS * hybrid for kind, _ in windows)
         # If the cache does not enforce a window, we cannot tell whether the model applies it.
         and all(window is None or window >= longest or index in sliding for index, (_, window) in enumerate(windows))
         and all(

@@ -38,6 +38,11 @@ class ChainBatch(RectangularBatch):
     def length(self, key: int) -> int:
         return self._length
 
+    def keys_values(self, key: int, layer: int) -> list[Tensor]:
+        own = decoder_cache(self._cache).layers[layer]
+        held = [states[key, None, :, : self._length] for states in (own.keys, own.values)]
+        return self._visible_part(key, layer, held, self._length)
+
     def max_nodes(self, key: int) -> int:
         most = 1 if self._forgets else super().max_nodes(key)
         if self._capacity is not None:

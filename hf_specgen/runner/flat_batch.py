@@ -55,7 +55,7 @@ class FlatBatch(Batch):
         """`call.model` is the user's own model. This batch makes its views itself."""
         super().__init__(call, operators, real)
         self._make_view = partial(make_view, call.model, operators, real)
-        self.model = self._fused(self._make_view(FLAT_ATTENTION))
+        self.model = self._adapted(self._make_view(FLAT_ATTENTION))
         self._backend = self.operators.attention_name(text_config(call.model)) or attention_backend(call.model)
         self._mask_kinds = list(dict(attention_windows(call.model)))
         self._kept, self._workspace = kept, kept.take(shapes)
@@ -69,9 +69,9 @@ class FlatBatch(Batch):
         self._drops_old_keys = not call.cache_escapes or type(call.cache) is DynamicCache  # a static one gets them all
 
     def view_of(self, model: Any) -> Any:
-        return self._fused(make_view(model, self.operators, attention=FLAT_ATTENTION))
+        return self._adapted(make_view(model, self.operators, attention=FLAT_ATTENTION))
 
-    def _fused(self, view: Any) -> Any:
+    def _adapted(self, view: Any) -> Any:
         if self.operators.fuses_rotation:
             defer_rotations(view)
         return view
@@ -119,6 +119,11 @@ class FlatBatch(Batch):
 
     def length(self, key: int) -> int:
         return self._rows[key].length
+
+    def keys_values(self, key: int, layer: int) -> list[Tensor]:
+        pool, length = next(pool for pool in self.pools if layer in pool.by_layer), self.length(key)
+        slots = slice(pool.oldest_slot(key, length), pool.regions[key].origin + length)
+        return [states[:, :, slots] for states in pool.by_layer[layer]]
 
     def unread(self, key: int) -> int:
         return len(self._rows[key].unread) if key in self._rows else 0
@@ -188,7 +193,7 @@ class FlatBatch(Batch):
         inputs = {
             "input_ids": tokens[None],
             "position_ids": positions[..., None, :],
-            "attention_mask": dict.fromkeys(self._mask_kinds, mask) if len(self._mask_kinds) > 1 else mask,
+            "attention_mask": self._masks(mask),
             self.call.cache_name: self._cache,
             "use_cache": True,
             "return_dict": True,
@@ -196,6 +201,9 @@ class FlatBatch(Batch):
         if "logits_to_keep" in self.call.model_kwargs:
             inputs["logits_to_keep"] = logits
         return inputs, FlatAttention(plans, mask, self.operators, self._backend)
+
+    def _masks(self, mask: Tensor) -> Any:
+        return dict.fromkeys(self._mask_kinds, mask) if len(self._mask_kinds) > 1 else mask
 
     def reserve(self, ends: Mapping[int, int]) -> None:
         """Make room for each of these sequences' keys, up to this position."""
@@ -266,12 +274,15 @@ class FlatBatch(Batch):
                 self._complete_rows(sequences)
         finally:
             if self._fills_cache and all(len(pool.regions) >= len(self._padding) for pool in self.pools):
-                write_cache(self.call.cache, self.pools, self._padding, self._shared_columns())
+                self._write_cache()
             pools, self.pools, self._fills_cache = self.pools, [], False
             if pools:
                 self._kept.give_back(self._workspace)
                 self._workspace = Workspace((), [])  # a closed batch must not keep the memory alive
         return self.call.cache
+
+    def _write_cache(self) -> None:
+        write_cache(self.call.cache, self.pools, self._padding, self._shared_columns())
 
     def _complete_rows(self, sequences: Tensor) -> None:
         """Plain decoding feeds padding to the rows that have ended. Here they get it in bulk."""

@@ -23,7 +23,7 @@ class LayerShape(NamedTuple):
     @classmethod
     def of(cls, layer: Any, window: int | None) -> "LayerShape | None":
         """From a layer of Transformers' cache after a pass. None if it holds no keys of its own."""
-        if not layer.is_initialized or (keys := layer.keys) is None:
+        if not getattr(layer, "is_initialized", False) or (keys := layer.keys) is None:
             return None
         return cls(keys.shape[1], keys.shape[3], layer.values.shape[3], keys.dtype, keys.device, window)
 

@@ -31,6 +31,7 @@ from .capabilities import Unsupported
 from .chain_batch import ChainBatch
 from .flat_batch import FlatBatch
 from .graphs import NotRecorded
+from .hybrid import HybridBatch, States, states_in
 from .kv_pool import LayerShape
 from .padded_batch import PaddedBatch
 from .probe import Probe, read_prompts, sample_tokens
@@ -38,7 +39,7 @@ from .replay import Refusals, ReplayBatch
 from .replay.refusals import obstacle_to_graphs
 from .static_batch import WIDTHS, StaticBatch
 from .timing import SIZES, measure_pass_cost
-from .workspace import Workspaces
+from .workspace import Shapes, Workspaces
 
 Value = TypeVar("Value")
 _runners: weakref.WeakKeyDictionary[Any, tuple[Workspaces, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
@@ -133,7 +134,10 @@ class ModelRunner:
         if kind is FlatBatch and flat is not None and self._passes_probe(flat, call, **options):
             return self._batch(self._with_graphs(flat), call, RealPasses(), **options)
         if self.setup.graphs and kind is not StaticBatch and flat is not None:
-            self.refusals.note("it cannot take flat passes, at least not in this call")
+            cause = (
+                "has recurrent layers" if kind is HybridBatch else "cannot take flat passes, at least not in this call"
+            )
+            self.refusals.note(f"it {cause}")
         if kind is StaticBatch and not self.setup.compiled:
             return self._batch(kind, call, RealPasses(), compile_options=generate_call.compile_options(call))
         return self._batch(kind, call, RealPasses())
@@ -143,7 +147,7 @@ class ModelRunner:
         if not self.model.config.is_encoder_decoder:
             call = self._own_call()
             if (
-                self._kind_for(call) is FlatBatch
+                issubclass(self._kind_for(call), FlatBatch)
                 and capabilities.allows_trees(call, longest=sys.maxsize)
                 and capabilities.has_only_tokens(call)
             ):
@@ -155,7 +159,10 @@ class ModelRunner:
         if self.model.config.is_encoder_decoder:
             return False
         call = self._own_call()
-        return self._kind_for(call) is FlatBatch and self._passes_probe(flat, call, **options)
+        kind = self._kind_for(call)
+        return kind is flat or (
+            kind is FlatBatch and flat is not HybridBatch and self._passes_probe(flat, call, **options)
+        )
 
     def replays(self) -> bool:
         """Whether its flat passes will run as CUDA graphs. If they could and will not, the reason is logged once."""
@@ -223,7 +230,7 @@ class ModelRunner:
         return self._once(("hidden states", self.code.digest, *indices), probe)
 
     def pass_cost(self, kind: type[Batch], call: Call) -> PassCost:
-        kind = FlatBatch if issubclass(kind, FlatBatch) and kind is not ReplayBatch else kind
+        kind = FlatBatch if issubclass(kind, FlatBatch) and kind not in (ReplayBatch, HybridBatch) else kind
 
         def measure() -> dict[str, Any]:
             batch = self._batch(kind, self._own_call(call))
@@ -247,9 +254,13 @@ class ModelRunner:
 
     def _kind_for(self, call: Call, allow_flat: bool = True) -> type[Batch]:
         if not len(call.input_ids):
-            return FlatBatch
+            return HybridBatch if capabilities.is_hybrid(call) else FlatBatch
         capabilities.check_call(call)
-        if capabilities.allows_trees(call):
+        if capabilities.is_hybrid(call):
+            may_be_flat = allow_flat and capabilities.allows_trees(call) and self._allows_flat(call)
+            if may_be_flat and self._passes_probe(HybridBatch, call):
+                return HybridBatch
+        elif capabilities.allows_trees(call):
             if self._wants_static_shapes(call) and self._passes_probe(StaticBatch, call):
                 return StaticBatch
             if allow_flat and self._allows_flat(call) and self._passes_probe(FlatBatch, call):
@@ -301,8 +312,10 @@ class ModelRunner:
         operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
         if kind is ReplayBatch:
             options = {"refusals": self.refusals, "code": (self.code.digest, self.setup)}
+        if kind is HybridBatch:
+            options = {"kinds": self._cache_layout()[1]}
         if issubclass(kind, FlatBatch):
-            return kind(call, operators, real, self._layer_shapes(), self._kept, **options)
+            return kind(call, operators, real, self._cache_layout()[0], self._kept, **options)
         model = make_view(self.model, operators, real) if self.setup.viewable else self.model
         return kind(call.on(model), operators, real, **options)
 
@@ -315,16 +328,21 @@ class ModelRunner:
         )
         return operators if operators is not None and operators.usable() else None
 
-    def _layer_shapes(self) -> tuple[LayerShape | None, ...]:
-        def find() -> tuple[LayerShape | None, ...]:
+    def _cache_layout(self) -> tuple[Shapes, States]:
+        """The shapes of its keys and values, and an example of each recurrent state."""
+
+        def find() -> tuple[Shapes, States]:
             operators = self._operators()
             call = self._own_call().on(make_view(self.model, operators))
             with (operators or Operators()).running():
                 generate_call.prefill(call)
             layers = zip(call.cache.layers, attention_windows(self.model), strict=False)
-            return tuple(LayerShape.of(layer, window) for layer, (_, window) in layers)
+            # The examples hold no memory of their own.
+            states = states_in(dict(enumerate(call.cache.layers))).items()
+            kinds = {name: state.new_zeros(()).expand_as(state) for name, state in states}
+            return tuple(LayerShape.of(layer, window) for layer, (_, window) in layers), kinds
 
-        return self._once(("layer shapes", self.code.digest), find)
+        return self._once(("cache layout", self.code.digest), find)
 
     def _plain_view(self) -> Any:
         return make_view(self.model) if self.setup.viewable else self.model

@@ -70,6 +70,10 @@ class PaddedBatch(RectangularBatch):
     def length(self, key: int) -> int:
         return self.cursor.longest
 
+    def keys_values(self, key: int, layer: int) -> list[Tensor]:
+        row = self._rows.index(key)
+        return self._visible_part(key, layer, self._cache.layers[layer].committed(row), self.cursor.ends[row])
+
     def shift_positions(self, shift: int) -> None:
         self._position_shift = self._position_shift + shift
 

@@ -80,6 +80,9 @@ class PaddedLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self._cursor.longest + self._cursor.claimed_extra
 
+    def committed(self, row: int) -> list[Tensor]:
+        return [buffer[row, None, :, : self._cursor.ends[row] - self._first] for buffer in self._buffers]
+
     def move(self, rows: Tensor, sources: Tensor, places: Tensor) -> None:
         device = self._buffers[0].device
         rows, sources, places = rows.to(device), sources.to(device), places.to(device)

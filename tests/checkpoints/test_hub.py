@@ -43,6 +43,8 @@ class Hub(BaseHTTPRequestHandler):
             f"http://{self.headers['Host']}/me/drafter",
         )
         answer = {"url": address, "commitUrl": f"{address}/commit/1", "commitOid": "1"}
+        answer["pullRequestUrl"] = f"{address}/discussions/1"
+        self.server.posted.append(self.path)
         if "/preupload/" in self.path:
             paths = [file["path"] for file in json.loads(body)["files"]]
             answer = {"files": [{"path": path, "uploadMode": "regular", "shouldIgnore": False} for path in paths]}
@@ -59,7 +61,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.commits = {}, 0
+        server.files, server.commits, server.posted = {}, 0, []
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
@@ -116,3 +118,12 @@ def test_a_published_head_is_found_in_a_folder_of_a_repository(hub, llama, tmp_p
     options = {"beta": 0, "budget": 4, "cache_dir": tmp_path / "cache"}
     assert load_drafter(llama, tmp_path / "dflash", local_head="me/drafter/small", **options).method == "dels"
     assert list((tmp_path / "cache").rglob("small/merged_markov_local_head.pt"))
+
+
+def test_pull_requests_need_no_branch(hub, llama):
+    drafter = load_drafter(llama, budget=4)
+    drafter.push_to_hub("me/drafter", revision="refs/pr/3")
+    assert hub.posted[-1].endswith("/commit/refs%2Fpr%2F3")
+    drafter.push_to_hub("me/drafter", create_pr=True, overwrite=True)
+    assert "create_pr=1" in hub.posted[-1]
+    assert not any("/branch/" in path for path in hub.posted)

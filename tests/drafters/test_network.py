@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 from pathlib import Path
@@ -15,9 +16,10 @@ from hf_specgen.networks.shared_embeddings import share_embeddings
 
 from ..checkpoints.published.reference import offers
 from ..support.networks import network_drafter, random_dflash
+from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
-METHODS = ["dflash", "dels", "eagle3"]
+METHODS = ["dflash", "dels", "dflash2", "dspark", "eagle3"]
 VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
 
 
@@ -139,6 +141,9 @@ def test_loading_takes_no_random_numbers(llama, tmp_path):
     [
         ("eagle3", {"local_head": "x"}, "Unknown option 'local_head' for an EAGLE-3"),
         ("dflash", {"retrieval": "yes"}, "True or False"),
+        ("dflash", {"capacity": 10}, "pass `retrieval=True`"),
+        ("eagle3", {"capacity": 1, "retrieval": True}, "at least 2"),
+        ("dspark", {"local_head": "x"}, "a head of its own"),
         ("dflash", {"exit_layer": 2}, "Unknown option 'exit_layer'"),
         ("dflash", {"local_head": VERSION_1 / "retrieval"}, "was made for"),
     ],
@@ -154,3 +159,81 @@ def test_a_model_without_such_hidden_states_is_refused(tmp_path):
     network_drafter("dflash", model).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="does not return the hidden states"):
         load_drafter(model, tmp_path, budget=4)
+
+
+def second_turn(model, drafter, inputs, with_cache, **first_options):
+    options = {"max_new_tokens": 9, "return_dict_in_generate": True, "assistant_model": drafter}
+    first = model.generate(**inputs, **options, **first_options)
+    ids = torch.cat([first.sequences, torch.tensor([[7, 8]] * len(first.sequences))], dim=1)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 11), value=1)
+    cache = {CACHE: copy.deepcopy(first[CACHE])} if with_cache else {}
+    return model.generate(ids, attention_mask=mask, **cache, **options).speculation
+
+
+@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_call_that_goes_on_from_our_cache_is_drafted_with_all_its_context(llama, method, replayed, request):
+    if replayed:
+        request.getfixturevalue("stand_in")
+    inputs = random_prompts([12, 5])
+    fresh, reused, blind = (
+        second_turn(llama, network_drafter(method, llama, budget=12, remember=remember), inputs, with_cache)
+        for with_cache, remember in ((False, True), (True, True), (True, False))
+    )
+    for row in range(2):
+        assert trees(reused, row) == trees(fresh, row) != trees(blind, row)
+
+
+def test_texts_are_kept_only_if_a_cache_can_come_back_and_until_release(llama):
+    drafter, prompt = network_drafter("dflash", llama, budget=4), random_prompts()["input_ids"][0].tolist()
+    llama.generate(**random_prompts(), max_new_tokens=4, assistant_model=drafter)
+    assert drafter.earlier_texts.longest(prompt)[1] == 0
+    speculation(llama, drafter)
+    assert drafter.earlier_texts.longest(prompt)[1] == 12
+    assert copy.deepcopy(drafter).earlier_texts.longest(prompt)[1] == 0
+    drafter.release()
+    assert drafter.earlier_texts.longest(prompt)[1] == 0
+
+
+def test_a_prefix_from_the_prefix_cache_is_context_too(llama):
+    start = random_prompts([40])["input_ids"][0].tolist()
+    offered = []
+    for prompts in ([[*start, 5], [*start, 6, 7]], [[*start, 6, 7]]):
+        drafter, found = network_drafter("dflash", llama, budget=8), {}
+        draft = drafter.next_logits
+
+        def note(paths, draft=draft, found=found):
+            outputs = draft(paths)
+            for state, output in outputs.items():
+                found.setdefault(tuple(state.request.prompt), output.target_logits())
+            return outputs
+
+        drafter.next_logits = note
+        llama.generate_batch(prompts, assistant_model=drafter, max_new_tokens=4)
+        offered.append(found[(*start, 6, 7)])
+    torch.testing.assert_close(*offered, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_batch_runs_the_network_as_often_as_one_row_does(llama, method, monkeypatch):
+    def calls(rows):
+        drafter, counted = network_drafter(method, llama, budget=8, kernels=False), []
+        for name in ("keys_values", "step", "rescore", "_draft_blocks"):
+            if (own := getattr(drafter, name, None)) is not None:
+                monkeypatch.setattr(drafter, name, lambda *given, own=own: counted.append(1) or own(*given))
+        speculation(llama, drafter, {name: one.repeat(rows, 1) for name, one in random_prompts().items()})
+        return len(counted)
+
+    assert calls(4) == calls(1) > 10
+
+
+@pytest.mark.parametrize("source", ["dflash", "eagle3", "self", "auto", "a draft model"])
+def test_capacity_bounds_the_tables_beside_any_drafter(llama, tmp_path, source):
+    if source in METHODS:
+        network_drafter(source, llama).save_pretrained(tmp_path)
+    source = {"dflash": tmp_path, "eagle3": tmp_path, "a draft model": llama}.get(source, source)
+    drafter = load_drafter(llama, source, budget=8, retrieval=True, capacity=10)
+    speculation(llama, drafter, max_new_tokens=40)
+    memory = drafter.learned[1] if hasattr(drafter, "learned") else drafter.memory
+    tables = memory if hasattr(memory, "continuations") else memory.tables
+    assert 0 < len(tables.continuations.entries()) <= 10

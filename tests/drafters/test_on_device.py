@@ -1,6 +1,7 @@
 """Trees that are built inside a graph, against those that the host builds."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import scipy.stats
@@ -50,7 +51,7 @@ def sharpened(drafter):
 
 
 @pytest.mark.parametrize("shape", ["tree", "chain"])
-@pytest.mark.parametrize("method", ["dflash", "dels", "eagle3"])
+@pytest.mark.parametrize("method", ["dflash", "dels", "dflash2", "dspark", "eagle3"])
 def test_a_network_builds_the_hosts_trees(stand_in, llama, method, shape):
     def make(graphs):
         return sharpened(network_drafter(method, llama, list(range(4, 90)), budget=9, shape=shape, graphs=graphs))
@@ -63,6 +64,7 @@ def test_a_network_builds_the_hosts_trees(stand_in, llama, method, shape):
     "changes",
     [
         {"windows": [3, None]},
+        {"causal_full": True, "own_mask": True},
         {"windows": [3, 20], "windows_from_anchor": True, "causal_windows": True},
         {"shifted": True, "block_size": 36, "windows": [None, 33]},
     ],
@@ -72,6 +74,15 @@ def test_every_kind_of_block(stand_in, llama, changes):
         return sharpened(DFlashDrafter(llama, Settings(40, graphs=graphs), random_dflash(**changes)))
 
     assert max(map(len, assert_same_trees(llama, make))) == 40
+
+
+def test_eagle3_with_a_window(stand_in, llama):
+    def make(graphs):
+        drafter = sharpened(network_drafter("eagle3", llama, budget=9, graphs=graphs))
+        drafter.modules.network.config = replace(drafter.modules.network.config, window=6)
+        return drafter
+
+    assert max(map(len, assert_same_trees(llama, make))) == 9
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hf_specgen.cli import build_parser
@@ -34,6 +35,19 @@ def each(name, paths, quick=None):
 @each("script", SCRIPTS, quick="quick_start.py")
 def test_examples_run(script, capsys):
     runpy.run_path(str(script))
+    assert float(re.search(r"([\d.]+) tokens per pass", capsys.readouterr().out)[1]) >= 1
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_the_whisper_example_runs(tmp_path, monkeypatch, capsys):
+    """A tone stands in for what ffmpeg would read."""
+    tone = np.sin(np.arange(48000, dtype=np.float32) / 18) / 4
+    monkeypatch.setattr("transformers.pipelines.automatic_speech_recognition.ffmpeg_read", lambda *_: tone)
+    (tmp_path / "tone.wav").touch()
+    runpy.run_path(str(ROOT / "examples/speech/transcribe.py"))["main"](
+        str(tmp_path / "tone.wav"), "openai/whisper-tiny"
+    )
     assert float(re.search(r"([\d.]+) tokens per pass", capsys.readouterr().out)[1]) >= 1
 
 

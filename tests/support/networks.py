@@ -8,6 +8,8 @@ from hf_specgen.checkpoints.local_heads import LoadedHead
 from hf_specgen.drafters.base import Settings
 from hf_specgen.drafters.dels import DeLSDrafter
 from hf_specgen.drafters.dflash import DFlashDrafter
+from hf_specgen.drafters.dflash2 import DFlash2Drafter
+from hf_specgen.drafters.dspark import DSparkDrafter
 from hf_specgen.drafters.eagle3 import Eagle3Drafter
 from hf_specgen.networks.dflash import DFlash, DFlashConfig
 from hf_specgen.networks.eagle3 import Eagle3, Eagle3Config
@@ -19,6 +21,11 @@ from .tiny import VOCABULARY
 
 WIDTH = 64
 LAYER = LayerConfig(WIDTH, 48, 4, 2, 8, 1e-6, {"rope_type": "default", "rope_theta": 100.0}, 512)
+BLOCK_DRAFTERS = {
+    "dflash": (DFlashDrafter, {}),
+    "dflash2": (DFlash2Drafter, {"conv_size": 2, "conv_group": 16, "selector_rank": 6, "selector_top_k": 12}),
+    "dspark": (DSparkDrafter, {"markov_rank": 6, "markov_kind": "rnn", "confidence_inputs": WIDTH + 6}),
+}
 
 
 def randomised(make, seed=0):
@@ -60,9 +67,10 @@ def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, he
     size, settings = len(model.get_output_embeddings().weight), Settings(**settings)
     if method == "eagle3":
         return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps, layer), retrieval=retrieval)
-    network = random_dflash(tokens, size, layer=layer, taps=list(taps))
-    if method == "dflash":
-        return DFlashDrafter(model, settings, network, retrieval=retrieval)
+    kind, fields = BLOCK_DRAFTERS.get(method, (None, {}))
+    network = random_dflash(tokens, size, layer=layer, taps=list(taps), **fields)
+    if kind is not None:
+        return kind(model, settings, network, retrieval=retrieval)
     return DeLSDrafter(model, settings, network, random_head(size), retrieval=retrieval)
 
 

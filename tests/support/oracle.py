@@ -49,11 +49,13 @@ DRAFTERS = {
     "fair-model-chain": _from_model(blurred, budget=4, shape="chain"),
     "dflash": _from_network("dflash"),
     "dels-retrieval": _from_network("dels", retrieval=True),
+    "dflash2": _from_network("dflash2"),
+    "dspark": _from_network("dspark"),
     "eagle3": _from_network("eagle3"),
     "scripted": lambda model, texts: ScriptedDrafter(model, texts),
     "useless": lambda model, texts: ScriptedDrafter(model, texts, quality=0, shape="chain"),
 }
-NETWORKS = ("dflash", "dels-retrieval", "eagle3")
+NETWORKS = ("dflash", "dels-retrieval", "dflash2", "dspark", "eagle3")
 
 
 class Oracle:

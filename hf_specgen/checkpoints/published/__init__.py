@@ -12,7 +12,7 @@ __all__ = ["Checkpoint", "read_published"]
 
 
 def read_published(checkpoint: Checkpoint, model: Any) -> DFlash | Eagle3 | None:
-    """The DFlash or EAGLE-3 network in the checkpoint, or None if it holds something else, such as a language model."""
+    """The drafting network in the checkpoint, or None if it holds something else, such as a language model."""
     network = read_dflash(checkpoint, model) or read_eagle3(checkpoint, model)
     if network is None and (kind := checkpoint.config.get("speculators_model_type")):
         raise checkpoint.unsupported(f"the method {kind!r}")

@@ -1,5 +1,6 @@
 """Code shared by the readers of the DFlash and EAGLE-3 checkpoint formats."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,12 @@ from ...networks.layers import LayerConfig, Rotary
 from ...networks.vocabulary import VocabularyConfig
 from .checkpoint import Checkpoint
 
+logger = logging.getLogger(__name__)
+LAYER_KEYS = (
+    *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act"),
+    *("num_hidden_layers", "layer_types", "rms_norm_eps", "attention_bias", "vocab_size", "max_position_embeddings"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"),
+)
 _VERIFIER_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -47,18 +54,25 @@ def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]
     """The RoPE settings in the format of Transformers 5, converted from the older format if necessary."""
     rope = checkpoint.setting(settings, "rope_parameters", dict, None)
     rope = dict(rope or checkpoint.setting(settings, "rope_scaling", dict, {}))
-    rope = rope.get("sliding_attention") or rope.get("full_attention") or rope
+    if by_kind := [rope[kind] for kind in settings.get("layer_types") or ["full_attention"] if kind in rope]:
+        if any(one != by_kind[0] for one in by_kind):
+            raise checkpoint.unsupported("different rotary settings for its kinds of layers")
+        rope = by_kind[0]
+    # M-RoPE differs from the usual kind only in the positions of images.
+    rope = {key: value for key, value in rope.items() if not key.startswith("mrope")}
     kind = rope.pop("type", None) or rope.get("rope_type") or "default"
+    kind = "default" if kind == "mrope" else kind
     if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
         raise checkpoint.unsupported(f"rotary positions of the type {kind!r}")
-    if (rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1) != 1:
+    share = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
+    if share != 1 and kind != "proportional":  # that kind gives the other channels a frequency of 0
         raise checkpoint.unsupported("a `partial_rotary_factor`")
     theta = checkpoint.setting({**settings, **rope}, "rope_theta", float, 10000.0)
     return {**rope, "rope_type": kind, "rope_theta": theta}
 
 
 def vocabulary_and_weights(
-    checkpoint: Checkpoint, size: int, draft_size: int | None, calls_target_modules: bool
+    checkpoint: Checkpoint, size: int, draft_size: int | None, calls_target_modules: bool = False
 ) -> tuple[VocabularyConfig, dict[str, Tensor]]:
     """The vocabulary's configuration, and the weights without those that are redundant.
 
@@ -79,14 +93,19 @@ def vocabulary_and_weights(
         if tokens.min() < 0 or tokens.max() >= size:
             raise ValueError(f"The tensor d2t of {checkpoint.name!r} leaves the vocabulary: it must hold offsets.")
         if members is not None and (members.shape != (size,) or not members.nonzero()[:, 0].equal(tokens.sort()[0])):
-            raise ValueError(f"The tensors d2t and t2d of {checkpoint.name!r} disagree: download it again.")
+            raise ValueError(
+                f"The tensors d2t and t2d of {checkpoint.name!r} disagree: they must name the same tokens."
+            )
     owns = ("embed_tokens.weight" in weights, "lm_head.weight" in weights)
     return VocabularyConfig(size, draft_size, *owns, calls_target_modules, calls_target_modules), weights
 
 
-def check_depth(checkpoint: Checkpoint, depth: int) -> None:
+def made_for_depth(checkpoint: Checkpoint, depth: int) -> int:
+    """Some configs count the target's layers wrongly, so another number is no proof of another model."""
     if (made_for := checkpoint.setting(checkpoint.config, "num_target_layers", int, depth)) != depth:
-        raise ValueError(
-            f"{checkpoint.name!r} was made for a model of {made_for} layers, and this one has {depth}: "
-            "load the model that its card names."
+        logger.warning(
+            "%r says that it was made for a model of %d layers, and this one has %d. If few drafts are accepted, load "
+            "the model that its card names.",
+            *(checkpoint.name, made_for, depth),
         )
+    return made_for

@@ -1,6 +1,7 @@
 """The local heads and unigram counts that DeLS-Spec's authors publish."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from .checkpoint import Checkpoint, load_file, tensors_in
 
 HEAD_FILES = ("merged_rnn_local_head.pt", "local_head.pt", "merged_markov_local_head.pt", "markov_local_head.pt")
 PRIOR_FILES = ("loss_mask_unigram.pt", "loss_mask_unigram.npz")
+MOST_PADDING = 1024
 _MERGED_MARKOV_NAMES = {"embed_tokens.weight": "embedding_weight", "low_rank_lm_head.weight": "lm_head_weight"}
 _MARKOV_NAMES = {"embed_down_proj.weight": "down_proj", "rank_to_hidden.weight": "up_proj"}
 
@@ -24,7 +26,9 @@ def read_head(path: Path, vocabulary_size: int, width: int) -> LocalHead:
     content = content if isinstance(content, dict) else {}
     settings = file.setting(content, "model_config", dict, {})
     state = tensors_in(content.get("model_state_dict", {}), file.name)
-    if (made_for := file.setting(settings, "vocab_size", int, vocabulary_size)) != vocabulary_size:
+    # One version of the authors' trainer counts the tokenizer's tokens, and not the model's padding after them.
+    made_for = file.setting(settings, "vocab_size", int, vocabulary_size)
+    if not 0 <= vocabulary_size - made_for <= min(MOST_PADDING, vocabulary_size // 16):
         raise ValueError(
             f"The local head {file.name!r} was made for a vocabulary of {made_for} tokens, and this model has "
             f"{vocabulary_size}: choose its own head, or run `hf-specgen train dels`."
@@ -46,6 +50,10 @@ def read_head(path: Path, vocabulary_size: int, width: int) -> LocalHead:
         raise ValueError(f"{file.name!r} holds no local head: give one of {', '.join(HEAD_FILES)}.")
     copies = ("target_lm_head.",) if config.inputs == "own" else ("target_lm_head.", "embed_tokens.")
     state = {name: one for name, one in state.items() if not name.startswith(copies)}
+    if made_for < vocabulary_size:
+        config, padding = replace(config, known_tokens=made_for), (0, 0, 0, vocabulary_size - made_for)
+        tables = {names.get(name, name) for name in _MERGED_MARKOV_NAMES} & state.keys()
+        state |= {name: torch.nn.functional.pad(state[name], padding) for name in tables if state[name].ndim == 2}
     return assemble(LocalHead, config, state, file.name, lambda name: names.get(name, name))
 
 

@@ -1,4 +1,4 @@
-"""Reads DFlash checkpoints in the formats of z-lab, speculators, DeepSpec and Transformers.
+"""Reads DFlash, DFlash 2 and DSpark checkpoints in the formats of z-lab, speculators, DeepSpec and Transformers.
 
 Reading the wrong hidden layer or shifting the block by one would lower acceptance without any error, so every setting
 that is not understood is refused.
@@ -14,87 +14,119 @@ from ...hf.config import layer_count, text_config
 from ...networks.assembly import assemble
 from ...networks.dflash import DFlash, DFlashConfig
 from ...utils.text import first_sentence
+from . import dflash_variants as variants
 from .checkpoint import Checkpoint
-from .common import check_depth, layer_config, vocabulary_and_weights
+from .common import LAYER_KEYS, layer_config, made_for_depth, vocabulary_and_weights
+from .keys import refuse_unknown_keys
 
-_Z_LAB_KEYS = {"target_layer_ids", "mask_token_id", "block_size", "causal"}
+_KEYS = (
+    *("target_layer_ids", "aux_hidden_state_layer_ids", "mask_token_id", "block_size", "sample_from_anchor"),
+    *("causal", "is_causal", "use_swa", "swa_window_size", "sliding_window_non_causal"),
+    *("draft_vocab_size", "num_target_layers", *variants.KEYS),
+)
 _TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+_SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dflash": {},
+    "dflash2": {
+        "sliding_window_non_causal": True,
+        **{"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
+    },
+    "dspark": {
+        "sample_from_anchor": True,
+        **{"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True},
+    },
+}
+# The settings with the layer sizes, those of the method, and fields of `DFlashConfig`.
+Format = tuple[Mapping[str, Any], Mapping[str, Any], dict[str, Any]]
 
 
 def read_dflash(checkpoint: Checkpoint, model: Any) -> DFlash | None:
-    config = checkpoint.config
+    config, names = checkpoint.config, {}
     architectures = str(config.get("architectures"))
-    names = {}
-    if config.get("speculators_model_type") == "dflash":
+    is_gemma = "Gemma4DSparkModel" in architectures
+    if str(config.get("speculators_model_type")) in _SPECULATORS_DEFAULTS:
         read = _speculators
+    elif "speculators_model_type" in config:
+        return None
     elif config.get("model_type") == "muse_glimmer_assistant":
         read, names = _transformers, _TRANSFORMERS_NAMES
-    elif "Qwen3DSparkModel" in architectures:
+    elif "Qwen3DSparkModel" in architectures or is_gemma:
         read = _deepspec
-    elif "speculators_model_type" not in config and ("dflash_config" in config or "DFlashDraftModel" in architectures):
+    elif "dflash_config" in config or "DFlashDraftModel" in architectures or "DFlash2DraftModel" in architectures:
         read = _z_lab
     else:
         return None
-    check_depth(checkpoint, layer_count(model))
-    layers, own = read(checkpoint, model)
+    layers, own, fields = read(checkpoint, made_for_depth(checkpoint, layer_count(model)))
+    sections = ("dflash_config", "transformer_layer_config")
+    refuse_unknown_keys(checkpoint, config, (*_KEYS, *LAYER_KEYS, *sections, *variants.GEMMA_KEYS * is_gemma))
+    for section, known in zip(sections, (_KEYS, LAYER_KEYS), strict=True):
+        refuse_unknown_keys(checkpoint, checkpoint.setting(config, section, dict, {}), known, f"{section}.")
+
     size = checkpoint.setting(layers, "vocab_size", int, text_config(model).vocab_size)
-    layer = layer_config(checkpoint, layers, head_norms=True)
-    draft_size = checkpoint.setting(config, "draft_vocab_size", int, 32000 if read is _speculators else None)
+    layer = variants.gemma_layer(checkpoint) if is_gemma else layer_config(checkpoint, layers, head_norms=True)
+    draft_size = checkpoint.setting(own, "draft_vocab_size", int, 32000 if read is _speculators else None)
     vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, read is not _speculators)
-    found = DFlashConfig(layer, vocabulary, windows=_windows(checkpoint, layers), **own)
-    if read is _z_lab:  # z-lab passes the window to FlashAttention, where it includes the query's own position
-        found = replace(found, windows=[window and window - 1 for window in found.windows])
+    if read is _z_lab:  # its authors' PyTorch code, vLLM and SGLang all take the embedding's bare weights
+        vocabulary = replace(vocabulary, scaled_embedding=False)
+    found = DFlashConfig(layer, vocabulary, **{"windows": _windows(checkpoint, layers), **fields})
     if found.drafts < 1:
         raise checkpoint.unsupported(f"a `block_size` of {found.block_size}")
+    found = variants.with_variants(checkpoint, own, found, weights)
     return assemble(DFlash, found, weights, checkpoint.name, lambda name: names.get(name, name))
 
 
-# The config section with the layer sizes, and fields of `DFlashConfig`.
-FormatFields = tuple[Mapping[str, Any], dict[str, Any]]
-
-
-def _z_lab(checkpoint: Checkpoint, model: Any) -> FormatFields:
+def _z_lab(checkpoint: Checkpoint, depth: int) -> Format:
     config = checkpoint.config
-    own = checkpoint.setting(config, "dflash_config", dict, {})
-    if unknown := sorted(key for key in own.keys() - _Z_LAB_KEYS if own[key]):
-        raise checkpoint.unsupported(f"`dflash_config.{unknown[0]}`")
-    count, depth = checkpoint.setting(config, "num_hidden_layers", int), layer_count(model)
+    inner = checkpoint.setting(config, "dflash_config", dict, {})
+    own = {**config, **{key: value for key, value in inner.items() if value is not None}}
+    count = checkpoint.setting(config, "num_hidden_layers", int)
     usual = [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
-    # As vLLM and SGLang serve it: sliding layers are causal within the block, unless it says otherwise.
-    causal = checkpoint.setting(own, "causal", bool, checkpoint.setting(config, "is_causal", bool, None))
-    if causal and None in _windows(checkpoint, config):
-        raise checkpoint.unsupported("causal attention in a full layer")
-    fields = _after_layers(checkpoint, {"target_layer_ids": usual, **config, **own})
-    return config, {**fields, "causal_windows": causal is not False}
+    fields = _after_layers(checkpoint, {"target_layer_ids": usual, **own})
+    return config, own, fields | _native_attention(checkpoint, own, shifted=False)
 
 
-def _deepspec(checkpoint: Checkpoint, model: Any) -> FormatFields:
-    for key in ("markov_rank", "enable_confidence_head"):
-        if checkpoint.config.get(key):
-            raise checkpoint.unsupported(f"DSpark's `{key}`")
-    return checkpoint.config, {**_after_layers(checkpoint, checkpoint.config), "shifted": True}
+def _deepspec(checkpoint: Checkpoint, depth: int) -> Format:
+    config = checkpoint.config
+    return config, config, _after_layers(checkpoint, config) | _native_attention(checkpoint, config, shifted=True)
 
 
-def _transformers(checkpoint: Checkpoint, model: Any) -> FormatFields:
+def _native_attention(checkpoint: Checkpoint, own: Mapping[str, Any], shifted: bool) -> dict[str, Any]:
+    """As vLLM serves it: only the layers that `layer_types` calls sliding are causal, unless it says otherwise."""
+    causal = checkpoint.setting(own, "is_causal", bool, checkpoint.setting(own, "causal", bool, None))
+    own = {**own, "sliding_window": own.get("swa_window_size") or own.get("sliding_window")}
+    windows = _windows(checkpoint, own)
+    is_listed = any(windows)
+    if checkpoint.setting(own, "use_swa", bool, False) and not is_listed:
+        windows = [checkpoint.setting(own, "sliding_window", int)] * len(windows)
+    return {
+        "windows": [window and window - 1 for window in windows],  # theirs includes the query's own position
+        "causal_windows": is_listed if causal is None else causal,
+        "causal_full": bool(causal),
+        "shifted": checkpoint.setting(own, "sample_from_anchor", bool, shifted),
+    }
+
+
+def _transformers(checkpoint: Checkpoint, depth: int) -> Format:
     from transformers import MuseGlimmerAssistantConfig  # it fills in the defaults
 
     try:
         config = MuseGlimmerAssistantConfig.from_dict(dict(checkpoint.config)).to_dict()
     except (StrictDataclassError, KeyError) as error:
         raise checkpoint.invalid(first_sentence(error).rstrip(":")) from error
-    return config, _after_layers(checkpoint, config)
+    return config, config, _after_layers(checkpoint, config)
 
 
-def _speculators(checkpoint: Checkpoint, model: Any) -> FormatFields:
-    config = checkpoint.config
-    return checkpoint.setting(config, "transformer_layer_config", dict), {
-        "taps": checkpoint.setting(config, "aux_hidden_state_layer_ids", list),
-        "block_size": checkpoint.setting(config, "block_size", int, 8),
-        "mask_token": checkpoint.setting(config, "mask_token_id", int),
-        "shifted": checkpoint.setting(config, "sample_from_anchor", bool, False),
+def _speculators(checkpoint: Checkpoint, depth: int) -> Format:
+    own = _SPECULATORS_DEFAULTS[checkpoint.config["speculators_model_type"]] | checkpoint.config
+    fields = {
+        "taps": checkpoint.setting(own, "aux_hidden_state_layer_ids", list),
+        "block_size": checkpoint.setting(own, "block_size", int, 8),
+        "mask_token": checkpoint.setting(own, "mask_token_id", int),
+        "shifted": checkpoint.setting(own, "sample_from_anchor", bool, False),
         "windows_from_anchor": True,
-        "causal_windows": not checkpoint.setting(config, "sliding_window_non_causal", bool, False),
+        "causal_windows": not checkpoint.setting(own, "sliding_window_non_causal", bool, False),
     }
+    return checkpoint.setting(own, "transformer_layer_config", dict), own, fields
 
 
 def _after_layers(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from ...checkpoints import Contents
 from ...runner import Batch
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, Settings, check_retrieval
+from ..base import Drafter, Settings
 from ..proposer import Proposer
-from ..retrieval.drafter import DEFAULT_CAPACITY
+from ..retrieval.drafter import LOOKED_UP
 from ..retrieval.memory import RetrievalMemory
 from .estimates import Reliability, StepCost
 from .proposer import CascadeProposer
-
-TABLES = "retrieval"
 
 
 class CascadeDrafter(Drafter[AcceptanceRates]):
@@ -21,13 +18,8 @@ class CascadeDrafter(Drafter[AcceptanceRates]):
     prior: Reliability  # before anything has been learned
     _loaded_tables: RetrievalMemory | None = None  # as release 0.1's pickles lack it
 
-    def __init__(self, model: Any, settings: Settings, retrieval: bool, saved: Contents | None = None) -> None:
-        check_retrieval(retrieval)
-        if retrieval:
-            self._loaded_tables = RetrievalMemory(DEFAULT_CAPACITY)
-            if saved is not None and (tables := saved.under(TABLES)):
-                self._loaded_tables.load(tables)
-        self.lacks_distribution = "`retrieval=True` adds drafts that are looked up, not drawn" if retrieval else None
+    def __init__(self, model: Any, settings: Settings, tables: RetrievalMemory | None) -> None:
+        self._loaded_tables, self.lacks_distribution = tables, None if tables is None else LOOKED_UP
         super().__init__(model, settings)
 
     @property
@@ -51,7 +43,3 @@ class CascadeDrafter(Drafter[AcceptanceRates]):
 
     def proposer(self, target: Batch | None) -> Proposer:
         return CascadeProposer(self, target)
-
-    def saved_tables(self) -> dict[str, Any]:
-        _, tables = self.learned
-        return {} if tables is None else {f"{TABLES}.{name}": one for name, one in tables.tensors().items()}

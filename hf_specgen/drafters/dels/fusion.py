@@ -29,6 +29,7 @@ class LongShortFusion(LogitsProcessor):
     """
 
     __setstate__ = restore_attributes
+    _is_padding: Tensor | None = None  # for each score, if the head was made for a smaller vocabulary
 
     def __init__(
         self,
@@ -51,6 +52,8 @@ class LongShortFusion(LogitsProcessor):
         self._rows = self._head.output_rows(shared, tokens).detach()
         prior = torch.zeros(self._head.config.vocabulary_size) if loaded.prior is None else loaded.prior
         self._prior = (prior if tokens is None else prior[tokens.cpu()]).to(self._rows.device)
+        if (known := self._head.config.known_tokens) is not None:
+            self._is_padding = (torch.arange(len(prior)) if tokens is None else tokens).to(self._rows.device) >= known
 
     @classmethod
     def from_pretrained(
@@ -82,14 +85,15 @@ class LongShortFusion(LogitsProcessor):
 
     def step(self, tokens: Tensor, states: Tensor | None) -> Tensor:
         """`read` for one token of each row."""
-        return self._head.step(self._head.embed(tokens, self._shared), states)
+        return self._head.step(self._head.embed(tokens.to(self._rows.device), self._shared), states)
 
     def on_device_of_model(self) -> Hashable:
         """Follow the model if it has been moved. Returns what a CUDA graph freezes of this."""
         device = self._shared.embedding.device
         if self._rows.device != device:
             self._head, self._rows, self._prior = self._head.to(device), self._rows.to(device), self._prior.to(device)
-        return fingerprint(self._head), frozen([self._rows, self._prior, self.alpha, self.beta])
+            self._is_padding = None if self._is_padding is None else self._is_padding.to(device)
+        return fingerprint(self._head), frozen([self._rows, self._is_padding, self._prior, self.alpha, self.beta])
 
     def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int] | int) -> Tensor:
         """`depths` say how many tokens each row's head has read, or all of them."""
@@ -101,6 +105,8 @@ class LongShortFusion(LogitsProcessor):
 
         alpha, beta = weights(self.alpha), weights(self.beta)
         correction = (alpha * self._head.features(states)) @ self._rows.T - beta * self._prior
+        if self._is_padding is not None:
+            correction = correction.masked_fill(self._is_padding, -torch.inf)
         return scores + correction.to(scores.device)
 
 

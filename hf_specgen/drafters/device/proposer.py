@@ -40,8 +40,8 @@ class DeviceProposer(Proposer):
         self._steps.add(key, self.states[key])
 
     def remove(self, key: int) -> None:
+        super().remove(key)  # first, since its state may still read from the steps' pool
         self._steps.remove(key)
-        super().remove(key)
 
     def takes_guide(self, key: int) -> bool:
         return super().takes_guide(key) and bool(self.states[key].request.constraints)

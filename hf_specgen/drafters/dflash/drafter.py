@@ -30,8 +30,8 @@ class DFlashDrafter(NetworkDrafter):
     def max_depth(self) -> int:
         return self.modules.network.config.drafts
 
-    def keys_values(self, network: Any, aux_states: Tensor, following: list[int], first: int) -> Tensor:
-        return network.read(aux_states, first)
+    def keys_values(self, network: Any, aux_states: Tensor, following: Tensor, positions: Tensor) -> Tensor:
+        return network.read(aux_states, positions)
 
     def device_steps(self, target: ReplayBatch) -> DeviceSteps | None:
         return DFlashSteps.of(self, target)
@@ -39,11 +39,10 @@ class DFlashDrafter(NetworkDrafter):
     def next_logits(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
         if starting := [state for state, own in paths.items() if own == [()]]:
             self._draft_blocks(starting)
-        return {state: self._after(state.scratch, own) for state, own in paths.items()}
+        return self._after(paths)
 
     def _draft_blocks(self, states: list[NetworkState]) -> None:
-        for state in states:
-            state.read()
+        self.read(states)
         with states[0].with_kernels(self.modules) as modules:
             device = modules.network.fc.weight.device
             anchors = torch.tensor([[[state.cache.end], [state.tokens[-1]]] for state in states], device=device)
@@ -52,12 +51,12 @@ class DFlashDrafter(NetworkDrafter):
                 for state, anchor in zip(states, anchors, strict=True)
             ]
             hidden_states = modules.network(texts, self.shared)
-            logits = modules.head(hidden_states.to(modules.head.weight)).float()
+            logits = modules.network.logits(hidden_states, modules.head).float()
         for state, *block in zip(states, logits, hidden_states, strict=True):
             state.scratch = Block(self.output(*block))
 
-    def _after(self, block: "Block", paths: list[TokenPath]) -> DraftOutput:
-        return _SlotOutput(block, [len(path) for path in paths])
+    def _after(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
+        return {state: _SlotOutput(state.scratch, [len(path) for path in own]) for state, own in paths.items()}
 
 
 class Block:
@@ -66,7 +65,7 @@ class Block:
     def __init__(self, output: NetworkOutput) -> None:
         self.output = output
         self.top_k: list[TopK] = []  # fetched from the device once, for all depths
-        self.by_path: dict[TokenPath, Tensor] = {}  # for a subclass whose predictions do depend on the path
+        self.by_path: dict[TokenPath, Tensor] = {}  # what a head that reads the drafts hands on after each path
 
 
 class _SlotOutput(DraftOutput):

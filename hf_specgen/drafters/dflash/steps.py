@@ -26,21 +26,19 @@ class DFlashSteps(NetworkSteps):
         return self.network.read(aux_states, positions)
 
     def run(self, inputs: Tensors, plan: Plan, mask_size: MaskSize) -> Steps:
-        logits = self.block_logits(inputs, plan, mask_size)
+        logits, _ = self.draft_blocks(inputs, plan, mask_size)
         top = None if plan.is_sampled else likeliest(logits[..., : plan.logit_count], plan.children)
         for depth in range(plan.depth):
             yield Prediction(logits[:, depth, None], top and (top[0][:, depth, None], top[1][:, depth, None]))
 
-    def block_logits(self, inputs: Tensors, plan: Plan, mask_size: MaskSize) -> Tensor:
-        """[rows, depth, draft vocabulary]."""
+    def draft_blocks(self, inputs: Tensors, plan: Plan, mask_size: MaskSize) -> tuple[Tensor, Tensor]:
+        """The logits, [rows, depth, draft vocabulary], and the states from which they came."""
         config, context, head = self.network.config, self.read(inputs), self.drafter.modules.head
         slots = torch.arange(config.block_size, device=context.end.device)
 
         @cache
         def plan_for(window: int | None) -> PoolPass:
-            sees = (
-                slots.new_ones((len(slots), len(slots))) if window is None else self.network.block_mask(slots, window)
-            )
+            sees = self.network.block_mask(slots, window)
             bits = torch.stack([(part << slots[: part.shape[1]]).sum(dim=1) for part in sees.long().split(WORD, dim=1)])
             oldest = context.oldest if window is None else context.oldest.maximum(context.end - window)
             depths = slots * (not config.windows_from_anchor)
@@ -52,4 +50,4 @@ class DFlashSteps(NetworkSteps):
             return found.unflatten(0, queries.shape[:2])
 
         states = self.network.draft(context.position, inputs["draft roots"][:, 0], self.drafter.shared, attention)
-        return head(states[:, : plan.depth].to(head.weight))
+        return self.network.logits(states[:, : plan.depth], head), states

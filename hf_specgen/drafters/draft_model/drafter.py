@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,16 @@ from ...core.top_k import NO_TOKENS, TOP, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath
 from ...hf.config import position_limit
 from ...runner import Batch, Unsupported
+from ...runner.probe import read_prompts
 from ...runner.replay import ReplayBatch
+from ...utils.text import first_sentence
 from ..base import DraftOutput, DraftState, Settings
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
 from ..device import DeviceProposer
 from ..proposer import Proposer
+from ..retrieval.drafter import tables_for
+from .inputs import call_with_media, encoder_states
 from .runner import DraftRow, DraftRunner
 from .steps import ModelSteps
 from .vocabulary import SharedVocabulary, Vocabulary
@@ -38,11 +43,11 @@ class ModelDrafter(CascadeDrafter):
     prior = Reliability(sharpness=1.3, retrieval=3.0, first_choice=0.8, any_choice=0.97)
 
     def __init__(
-        self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary, retrieval: bool = False
+        self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary, **retrieval: Any
     ) -> None:
         self.draft_model, self.vocabulary = draft_model, vocabulary
         self.hidden_size = getattr(draft_model.get_output_embeddings(), "in_features", None)
-        super().__init__(model, settings, retrieval)
+        super().__init__(model, settings, tables_for(**retrieval))
         if obstacle := self.runner_for(draft_model).warm_up(timed=False, is_target=False):
             raise ValueError(
                 f"This {type(draft_model).__name__} cannot draft, so choose another model or the default drafter: "
@@ -62,6 +67,8 @@ class ModelDrafter(CascadeDrafter):
     def catch_up(self, states: Sequence["ModelState"]) -> None:
         for runner in _runners_of(states):
             runner.commit()
+        if new := [state for state in states if state.is_new]:
+            self._start_with_media(new)
         able = [state for state in states if state.can_draft]
         # Reading every prompt can take as long as many passes of the target, and is wasted on a useless draft model.
         is_proven = self.settings.budget is not None or any(state.is_proven for state in states)
@@ -73,6 +80,29 @@ class ModelDrafter(CascadeDrafter):
                 self._start(state, states, is_proven)
         for runner in _runners_of(states):
             runner.read_backlog()
+
+    def _start_with_media(self, states: Sequence["ModelState"]) -> None:
+        """The rows are read in one call, since each family of models has its own way to share images among them."""
+        for state in states:
+            state.is_new = False
+        if states[0].place is None or not isinstance(self.vocabulary, SharedVocabulary):
+            return
+        try:
+            if (call := call_with_media(self.draft_model, states[0].place[0].call)) is None:
+                return
+            batch = self.runner_for(self.draft_model).open(call)
+            if batch.is_padded and len(call.input_ids) > 1:
+                raise Unsupported("it takes no flat passes, which several rows would need")
+            read_prompts(batch)
+        except Exception as error:  # another family of models may fail on these inputs in any way
+            logger.warning("The draft model reads only the text of the prompt: %s.", first_sentence(error))
+            return
+        runner = DraftRunner(batch, self.vocabulary)
+        for state in states:
+            assert state.place is not None
+            state.draft_with(runner, runner.add(state.place[1], state.tokens, [], len(state.request.prompt)))
+            state.has_media = True
+        runner.commit()
 
     def _start(self, state: "ModelState", others: Sequence["ModelState"], whole: bool) -> None:
         """Give the text to the draft model, or only its end if the draft model's context is too short for it."""
@@ -90,20 +120,17 @@ class ModelDrafter(CascadeDrafter):
             logger.warning("The draft model cannot draft: %s.", obstacle)
             state.can_draft = False
             return
-        if state.request.sampling is not None and state.request.sampling.needs_hidden_states:
-            runner.batch.capture_last_states()
         key = 0 if runner.batch.is_padded else runner.batch.add(text, len(text))
-        state.runner, state.row = runner, runner.add(key, state.tokens, text[-1])
-        state.max_depth, state.branches = MAX_NODES, runner.batch.branches
+        state.draft_with(runner, runner.add(key, state.tokens, text[-1:], len(state.tokens)))
 
     def _open(self, state: "ModelState", text: list[int]) -> DraftRunner:
-        model_runner = self.runner_for(self.draft_model)
-        try:
-            return DraftRunner(model_runner.open_empty(), self.vocabulary)
-        except Unsupported:
-            return DraftRunner(
-                model_runner.open_prefilled(text[:-1], state.request.encoder_inputs, allow_flat=False), self.vocabulary
-            )
+        model_runner, encoded = self.runner_for(self.draft_model), state.request.encoder_inputs
+        if not self.draft_model.config.is_encoder_decoder:
+            encoded = state.place and encoder_states(self.draft_model, state.place[0].call, state.place[1])
+        if not encoded:
+            with suppress(Unsupported):
+                return DraftRunner(model_runner.open_empty(), self.vocabulary)
+        return DraftRunner(model_runner.open_prefilled(text[:-1], encoded, allow_flat=False), self.vocabulary)
 
     def next_logits(self, paths: Mapping["ModelState", list[TokenPath]]) -> dict["ModelState", DraftOutput]:
         found: dict[DraftRow, tuple[Tensor, Tensor | None]] = {}
@@ -120,7 +147,12 @@ class ModelState(DraftState):
         self._rates = drafter.memory
         self.can_draft = request.encoder_inputs is not None or not drafter.draft_model.config.is_encoder_decoder
         self.runner: DraftRunner | None = None
-        self.has_only_excerpt = False
+        self.is_new, self.has_only_excerpt, self.has_media = True, False, False
+
+    def draft_with(self, runner: DraftRunner, row: DraftRow) -> None:
+        self.runner, self.row, self.max_depth, self.branches = runner, row, MAX_NODES, runner.batch.branches
+        if self.request.sampling is not None and self.request.sampling.needs_hidden_states:
+            runner.batch.capture_last_states()
 
     @property
     def is_proven(self) -> bool:

@@ -35,9 +35,9 @@ class DraftRunner:
         self._rows: list[DraftRow] = []
         self._limit = position_limit(batch.model)
 
-    def add(self, key: int, tokens: list[int], newest: int) -> DraftRow:
-        """The batch has all the draft model's tokens for `tokens`, except the `newest`."""
-        self._rows.append(DraftRow(key, tokens, len(tokens), [newest]))
+    def add(self, key: int, tokens: list[int], unread: list[int], known: int) -> DraftRow:
+        """The batch has the draft model's tokens for the first `known` of `tokens`, except those that are `unread`."""
+        self._rows.append(DraftRow(key, tokens, known, unread))
         return self._rows[-1]
 
     def remove(self, row: DraftRow) -> None:

@@ -34,7 +34,8 @@ class ModelSteps(DeviceSteps):
 
     def takes(self, state: "ModelState") -> bool:
         batch = state.runner and state.runner.batch
-        return isinstance(batch, ReplayBatch) and batch.device == self._device
+        # After an image, a token's position need not be its index.
+        return isinstance(batch, ReplayBatch) and batch.device == self._device and not state.has_media
 
     def prepare(self, states: Sequence["ModelState"], plan: Plan, buffer: Buffer) -> Prepared:
         batch = states[0].runner and states[0].runner.batch

@@ -32,13 +32,15 @@ class Eagle3Steps(NetworkSteps):
         context, head = self.read(inputs), self.drafter.modules.head
         levels = Levels(inputs["level bits"], plan.rows, mask_size)
         states, tokens = self.network.project(context.newest_aux_states)[:, None], inputs["draft roots"]
+        window = self.network.config.window
+        oldest = context.oldest if window is None else context.oldest.maximum(context.end - window)
         while True:
             positions = (context.position + (levels.depth - 1))[:, None].expand_as(tokens)
-            attention = partial(self.attend, 0, plan=levels.plan((context.oldest, context.end - 1), None))
+            attention = partial(self.attend, 0, plan=levels.plan((oldest, context.end - 1), None))
             normed, states = self.network.step(
                 states.flatten(0, 1), tokens.flatten(), positions.flatten(), self.drafter.shared, attention
             )
             states = states.unflatten(0, tokens.shape)
-            parents, tokens = yield Prediction(head(normed.to(head.weight)).unflatten(0, tokens.shape))
+            parents, tokens = yield Prediction(self.network.logits(normed, head).unflatten(0, tokens.shape))
             states = states.take_along_dim(parents[..., None], dim=1)
             levels.advance(parents)

@@ -1,10 +1,11 @@
-"""What DFlash, DeLS-Spec and EAGLE-3 share: turning the target's hidden states into keys and values of their own."""
+"""What the drafting networks share: turning the target's hidden states into keys and values of their own."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,22 +19,24 @@ from ...hf.config import layer_count
 from ...networks.shared_embeddings import share_embeddings
 from ...runner import Batch
 from ...runner.replay import ReplayBatch
+from ...utils.machine import send
 from ...utils.pickles import restore_attributes
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftState, Settings, check_retrieval
+from ..base import Drafter, DraftState, Settings
 from ..device import DeviceProposer, DeviceSteps
 from ..proposer import Proposer
-from ..retrieval.drafter import DEFAULT_CAPACITY
+from ..retrieval.drafter import LOOKED_UP, saved_tables, tables_for
 from ..retrieval.memory import RetrievalMemory
 from ..retrieval.merged import MergedRetrieval
 from ..retrieval.state import RetrievalState
 from ..retrieval.weights import MixtureWeights
+from .earlier_texts import EarlierText, EarlierTexts
 from .kv_cache import DraftKVCache
 from .output import NetworkOutput
 
 BACKLOG = 32  # up to so many unread tokens are read as a part of drafting, and more as catching up
 READ_TOGETHER = 512
-TABLES = "retrieval"
+LONGEST_GAP = 32  # tokens after an earlier text that the target read as padding, so that they have no states
 
 
 @dataclass
@@ -50,28 +53,22 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     paths_per_step = 1
 
     def __init__(
-        self, model: Any, settings: Settings, network: Any, saved: Contents | None = None, retrieval: bool = False
+        self, model: Any, settings: Settings, network: Any, saved: Contents | None = None, **retrieval: Any
     ) -> None:
-        check_retrieval(retrieval)
+        self._tables = tables_for(saved, **retrieval)
         self.shared, self.aux_layers = share_embeddings(model), tuple(network.config.taps)
         self._check_fit(network, layer_count(model))
         self._place(network, self.shared.embedding)
         self._training = saved.training if saved else None
-        self._tables = RetrievalMemory(DEFAULT_CAPACITY) if retrieval else None
-        if self._tables is not None and saved is not None and (tables := saved.under(TABLES)):
-            self._tables.load(tables)
-        self.lacks_distribution = "`retrieval=True` adds drafts that are looked up, not drawn" if retrieval else None
+        self.lacks_distribution = None if self._tables is None else LOOKED_UP
         self.hidden_size = network.fc.out_features
         super().__init__(model, settings)
 
     def _check_fit(self, network: Any, depth: int) -> None:
         size, width = self.shared.head.weight.shape
-        vocabulary, reads = network.config.vocabulary, network.fc.in_features // len(self.aux_layers)
-        shares = not (vocabulary.own_embedding and vocabulary.own_head)
         needs = {
-            f"a vocabulary of {vocabulary.size} tokens": vocabulary.size == size,
-            f"a width of {reads}": reads == width,
-            f"a width of {network.fc.out_features}": network.fc.out_features == width or not shares,
+            f"a vocabulary of {network.vocabulary.size} tokens": network.vocabulary.size == size,
+            **{f"a width of {needed}": needed == width for needed in network.target_widths()},
             f"the hidden states {list(self.aux_layers)}": all(0 <= layer <= depth for layer in self.aux_layers),
             "a token for its mask": getattr(network.config, "mask_token", 0) < size,
         }
@@ -82,7 +79,8 @@ class NetworkDrafter(Drafter[NetworkMemory]):
             )
 
     def _place(self, network: Any, like: Tensor) -> None:
-        network = network.to(like.device, like.dtype)
+        for weight in network.to(like.device).parameters():  # not the buffers, which may hold rotary frequencies
+            weight.data = weight.data.to(like.dtype)
         self.modules: Any = nn.ModuleDict({"network": network, "head": network.head(self.shared)})
         self.draft_tokens: Tensor | None = network.draft_tokens()
 
@@ -100,6 +98,18 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     def loaded_memory(self) -> NetworkMemory:
         return NetworkMemory(AcceptanceRates(), MixtureWeights(), None if self._tables is None else self._tables.fork())
 
+    def reset(self) -> None:
+        super().reset()
+        self.earlier_texts = EarlierTexts()
+
+    def release(self) -> None:
+        super().release()
+        for one in (self, *list(self._users.values())):
+            one.earlier_texts = EarlierTexts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"earlier_texts": EarlierTexts(), **state})  # release 0.1 kept none
+
     def begin(self, request: DraftRequest) -> "NetworkState":
         return NetworkState(request, self)
 
@@ -115,24 +125,41 @@ class NetworkDrafter(Drafter[NetworkMemory]):
 
     def catch_up(self, states: Sequence["NetworkState"]) -> None:
         for state in states:
-            state.read(more_than=BACKLOG)
+            if state.unread_count > BACKLOG:
+                self.read([state])
 
-    def output(self, logits: Tensor, hidden_states: Tensor) -> NetworkOutput:
-        return NetworkOutput(logits, hidden_states, self.draft_tokens, len(self.shared.head.weight))
+    def read(self, states: Sequence["NetworkState"]) -> None:
+        """Add the target's unread states to the network's KV caches, in one call of the network for all of them."""
+        if not (counts := {state: state.unread_count for state in states if state.unread}):
+            return
+        aux_states = self.match_model(torch.cat([part for state in counts for part in state.unread]))
+        following = [token for state, count in counts.items() for token in state.start_reading(count)]
+        positions = [at for state, count in counts.items() for at in range(state.cache.end, state.cache.end + count)]
+        inputs = (one.split(READ_TOGETHER) for one in (aux_states, *send([following, positions], aux_states.device)))
+        with states[0].with_kernels(self.modules) as modules:
+            parts = [self.keys_values(modules.network, *own) for own in zip(*inputs, strict=True)]
+        found, sizes = torch.cat(parts, dim=-2) if len(parts) > 1 else parts[0], list(counts.values())
+        for state, new, read in zip(counts, found.split(sizes, dim=-2), aux_states.split(sizes), strict=True):
+            state.cache.add(new)
+            state.cache.newest_aux_states, state.unread = read[-1:].clone(), []
+
+    def output(self, logits: Tensor, hidden_states: Tensor, confidence: Tensor | None = None) -> NetworkOutput:
+        return NetworkOutput(logits, hidden_states, self.draft_tokens, len(self.shared.head.weight), confidence)
 
     @property
     @abstractmethod
     def max_depth(self) -> int: ...
 
     @abstractmethod
-    def keys_values(self, network: Any, aux_states: Tensor, following: list[int], first: int) -> Tensor:
-        """For some of a text, from position `first`. `following` holds the token after each row of `aux_states`."""
+    def keys_values(self, network: Any, aux_states: Tensor, following: Tensor, positions: Tensor) -> Tensor:
+        """Tokens lie along the last axis but one. `following` holds the token after each row of `aux_states`."""
 
     def contents(self) -> Contents:
+        return with_network(self._contents_without_network(), self.modules.network)
+
+    def _contents_without_network(self) -> Contents:
         tables = self.memory.tables
-        tensors = {} if tables is None else {f"{TABLES}.{name}": one for name, one in tables.tensors().items()}
-        own = Contents(self.method, tensors, {"retrieval": tables is not None}, self._training)
-        return with_network(own, self.modules.network)
+        return Contents(self.method, saved_tables(tables), {"retrieval": tables is not None}, self._training)
 
 
 class NetworkState(DraftState):
@@ -150,18 +177,9 @@ class NetworkState(DraftState):
     def paths_per_step(self, budget: DraftBudget) -> int:
         return self._drafter.paths_per_step
 
-    def read(self, more_than: int = 0) -> None:
-        """Add the target's unread states to the network's KV cache."""
-        if sum(map(len, self.unread)) <= more_than:
-            return
-        drafter, cache = self._drafter, self.cache
-        states, self.unread = drafter.match_model(torch.cat(self.unread)), []
-        following = self.start_reading(len(states))
-        with self.with_kernels(drafter.modules) as modules:
-            for start in range(0, len(states), READ_TOGETHER):
-                part = slice(start, start + READ_TOGETHER)
-                cache.add(drafter.keys_values(modules.network, states[part], following[part], cache.end))
-        cache.newest_aux_states = states[-1:].clone()
+    @property
+    def unread_count(self) -> int:
+        return sum(map(len, self.unread))
 
     def start_reading(self, count: int) -> list[int]:
         """Returns the token after each of so many unread states."""
@@ -181,6 +199,35 @@ class NetworkState(DraftState):
         elif self._rates is not None:
             self._rates.learn(self.predicted, result.tokens)
         if result.aux_states is not None:
-            self.unread.append(result.aux_states)
-            self.max_depth = self._drafter.max_depth
+            is_prompt, self.max_depth = not self.max_depth, self._drafter.max_depth
+            self._take(result.aux_states, is_prompt)
         self.scratch = None
+
+    def _take(self, aux_states: Tensor, is_prompt: bool) -> None:
+        if is_prompt and len(aux_states) < len(self.tokens):
+            self._restore(len(self.tokens) - len(aux_states), aux_states[:1])
+        self.unread.append(aux_states)
+        if is_prompt:  # another request may start like this one before it has ended
+            self._keep(self.tokens)
+
+    def _restore(self, cached: int, next_state: Tensor) -> None:
+        """So many tokens came in the target's cache. If this drafter has seen them, it takes up what it read then."""
+        text, length = self._drafter.earlier_texts.longest(self.tokens[:cached])
+        if text is None or cached - length > LONGEST_GAP:
+            return
+        self.cache.first = self.cache.end = text.first
+        if text.keys_values is not None:
+            self.cache.add(self._drafter.match_model(text.keys_values[..., : length - text.first, :]))
+        unread = [one.to(next_state) for one in text.unread]
+        known = torch.cat([next_state[:0], *unread])[: length - self.cache.end]
+        self.unread = [torch.cat([known, next_state.expand(cached - length, -1)])]
+
+    def _keep(self, tokens: list[int]) -> None:
+        """All that it has read or could read ends with these tokens."""
+        first = len(tokens) - len(self.cache) - self.unread_count
+        if self.request.may_continue and self._drafter.settings.remember and 0 <= first < len(tokens):
+            keys_values = self.cache.keys_values if len(self.cache) else None
+            self._drafter.earlier_texts.add(EarlierText(np.array(tokens), first, keys_values, tuple(self.unread)))
+
+    def close(self) -> None:
+        self._keep(self.tokens[:-1])

@@ -75,7 +75,7 @@ class NetworkSteps(DeviceSteps):
 
     def prepare(self, states: Sequence[NetworkState], plan: Plan, buffer: Buffer) -> Prepared:
         most, weight = self.max_depth + 1, self.network.fc.weight  # no accepted path is longer
-        following = {state: state.start_reading(_count_unread(state, most)) for state in dict.fromkeys(states)}
+        following = {state: state.start_reading(self._count_unread(state, most)) for state in dict.fromkeys(states)}
         room = most + self.scratch_slots(plan)
         self._pool.reserve({_key(state): range(state.cache.first, state.cache.end + room) for state in following})
 
@@ -89,6 +89,14 @@ class NetworkSteps(DeviceSteps):
             rows[state], start = [*own, *tokens, *[0] * (most - len(tokens))], start + len(tokens)
         arrays = {"draft context": np.array([rows[state] for state in states])}
         return Prepared(self._pool.address, arrays, max(len(state.cache) for state in following) + room)
+
+    def _count_unread(self, state: NetworkState, most: int) -> int:
+        """A round reads at least one state and at most `most`. If more have piled up, they are read eagerly first."""
+        if not 0 < state.unread_count <= most:
+            self.drafter.read([state])
+            state.unread = [state.cache.newest_aux_states]
+            state.cache.end -= 1
+        return state.unread_count
 
     def read(self, inputs: Tensors) -> Context:
         """A row with few unread states repeats its last, into slots that the drafts then overwrite."""
@@ -115,22 +123,13 @@ class NetworkSteps(DeviceSteps):
 
     def finish(self, states: Sequence[NetworkState]) -> None:
         for state in states:
-            state.cache.end += sum(map(len, state.unread))
+            state.cache.end += state.unread_count
             state.cache.newest_aux_states, state.unread = state.unread[-1][-1:], []
 
 
 def _key(state: NetworkState) -> int:
     assert isinstance(state.cache, PooledKVCache)
     return state.cache.key
-
-
-def _count_unread(state: NetworkState, most: int) -> int:
-    """A round reads at least one state and at most `most`. If more have piled up, they are read eagerly first."""
-    if not 0 < sum(map(len, state.unread)) <= most:
-        state.read()
-        state.unread = [state.cache.newest_aux_states]
-        state.cache.end -= 1
-    return sum(map(len, state.unread))
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from ...checkpoints import Contents
 from ...core.protocols import DraftRequest
 from ...runner import Batch
@@ -12,6 +14,8 @@ from .overlapped import OverlappedProposer
 from .state import RetrievalState
 
 DEFAULT_CAPACITY = 100_000
+LOOKED_UP = "`retrieval=True` adds drafts that are looked up, not drawn"
+TABLES = "retrieval"  # the part of another saved drafter that holds its tables
 
 
 class RetrievalDrafter(Drafter[RetrievalMemory]):
@@ -31,9 +35,7 @@ class RetrievalDrafter(Drafter[RetrievalMemory]):
     def __init__(
         self, model: Any, settings: Settings, saved: Contents | None = None, capacity: int = DEFAULT_CAPACITY
     ) -> None:
-        if type(capacity) is not int or capacity < 2:
-            raise ValueError(f"`capacity` must be a whole number of table entries, at least 2, not {capacity!r}.")
-        self._loaded = self.memory_kind(capacity)
+        self._loaded = self.memory_kind(_checked(capacity))
         self._training = saved.training if saved else None
         if saved is not None:
             self._loaded.load(saved.tensors)
@@ -50,3 +52,29 @@ class RetrievalDrafter(Drafter[RetrievalMemory]):
 
     def proposer(self, target: Batch | None) -> Proposer:
         return (OverlappedProposer if target is not None and target.replays else Proposer)(self, target)
+
+
+def tables_for(
+    saved: Contents | None = None, retrieval: bool = False, capacity: int | None = None
+) -> RetrievalMemory | None:
+    """Those of another drafter, from its options `retrieval` and `capacity`."""
+    if not isinstance(retrieval, bool):
+        raise ValueError(f"`retrieval` must be True or False, not {retrieval!r}.")
+    if not retrieval:
+        if capacity is not None:
+            raise ValueError("`capacity` is the size of retrieval's tables: pass `retrieval=True`, or leave it out.")
+        return None
+    tables = RetrievalMemory(DEFAULT_CAPACITY if capacity is None else _checked(capacity))
+    if saved is not None and (tensors := saved.under(TABLES)):
+        tables.load(tensors)
+    return tables
+
+
+def saved_tables(tables: RetrievalMemory | None) -> dict[str, Tensor]:
+    return {} if tables is None else {f"{TABLES}.{name}": one for name, one in tables.tensors().items()}
+
+
+def _checked(capacity: Any) -> int:
+    if type(capacity) is not int or capacity < 2:
+        raise ValueError(f"`capacity` must be a whole number of table entries, at least 2, not {capacity!r}.")
+    return capacity

@@ -21,9 +21,10 @@ from ...runner import Batch, ModelRunner
 from ...runner.batch import Nodes
 from ...runner.flat_batch import FlatBatch
 from ...runner.probe import sample_tokens
-from ..base import DraftOutput, DraftState, Settings, check_retrieval
+from ..base import DraftOutput, DraftState, Settings
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
+from ..retrieval.drafter import saved_tables, tables_for
 from .calibration import measure_channels
 from .low_bit_copy import LowBitCopy, NoRoomError, name_of
 from .shared_cache import SharedCacheRunner
@@ -44,9 +45,9 @@ class SelfDrafter(CascadeDrafter):
     prior = Reliability(sharpness=3.0, retrieval=1.0, first_choice=0.92)
 
     def __init__(
-        self, model: Any, settings: Settings, saved: Contents | None = None, bits: int = 4, retrieval: bool = True
+        self, model: Any, settings: Settings, saved: Contents | None = None, bits: int = 4, **retrieval: Any
     ) -> None:
-        self.check_options(bits, retrieval)
+        self.check_options(bits, **retrieval)
         if getattr(model, "is_quantized", False) or not linear_layers(model):
             raise ValueError(
                 f"This {type(model).__name__} is quantised already, or has no linear layers that can be: "
@@ -55,13 +56,13 @@ class SelfDrafter(CascadeDrafter):
         self.bits = bits
         self._channels = {name: Channels(*one.float()) for name, one in saved.under(CHANNELS).items()} if saved else {}
         self._copy: LowBitCopy | None = None
-        super().__init__(model, settings, retrieval, saved)
+        super().__init__(model, settings, tables_for(saved, **{"retrieval": True, **retrieval}))
 
     @staticmethod
-    def check_options(bits: int = 4, retrieval: bool = True) -> None:
+    def check_options(bits: int = 4, retrieval: bool = True, capacity: int | None = None) -> None:
         if type(bits) is not int or bits not in (4, 8):
             raise ValueError(f"`bits` must be 4 or 8, not {bits!r}.")
-        check_retrieval(retrieval)
+        tables_for(None, retrieval, capacity)
 
     def check_room(self, model: Any) -> None:
         LowBitCopy.of(model, self.bits, self.settings.kernels).check_room(model)
@@ -142,7 +143,7 @@ class SelfDrafter(CascadeDrafter):
         """The copy itself is not saved, since it can be made again from the model and these statistics."""
         tensors = {f"{CHANNELS}.{name}": torch.stack(one) for name, one in self._channels.items()}
         options = {"bits": self.bits, "retrieval": self._loaded_tables is not None}
-        return Contents("self", tensors | self.saved_tables(), options)
+        return Contents("self", tensors | saved_tables(self.learned[1]), options)
 
     def release(self) -> None:
         super().release()

@@ -32,10 +32,14 @@ def test_attention_models_take_trees(oracle, model_type, backend):
     assert branched(output) or oracle.name not in ("scripted", "retrieval")
 
 
-@pytest.mark.parametrize(
-    "model_type", speculating("qwen3_next", "qwen3_5_text", "lfm2", "mamba2", "bloom", "mpt", "gpt_neo")
-)
-def test_recurrent_and_alibi_models_take_chains(oracle, model_type):
+@pytest.mark.parametrize("model_type", speculating("qwen3_next", "qwen3_5_text", "lfm2"))
+def test_hybrids_take_trees(oracle, model_type):
+    output = oracle.check(shared_model(model_type), PROMPT, output_logits=True, use_cache=True)
+    assert branched(output) or oracle.name not in ("scripted", "retrieval")
+
+
+@pytest.mark.parametrize("model_type", speculating("mamba2", "bloom", "mpt", "gpt_neo"))
+def test_purely_recurrent_and_alibi_models_take_chains(oracle, model_type):
     assert not branched(oracle.check(shared_model(model_type), PROMPT, output_logits=True, use_cache=True))
 
 

@@ -36,6 +36,28 @@ def offers(model, drafter, max_new_tokens=12):
     return rounds
 
 
+def draft_logits(model, drafter, inputs=None, max_new_tokens=8):
+    """For every path that the network ran: the text up to the root, the path, and its logits."""
+    found, next_logits = [], drafter.next_logits
+
+    def note(paths):
+        outputs = next_logits(paths)
+        for state, own in paths.items():
+            logits = outputs[state].target_logits()
+            found.extend((torch.tensor([state.tokens]), path, row) for path, row in zip(own, logits, strict=True))
+        return outputs
+
+    inputs = {**(inputs or random_prompts()), "max_new_tokens": max_new_tokens}
+    with mock.patch.object(drafter, "next_logits", note):
+        assert model.generate(**inputs, assistant_model=drafter).tolist() == model.generate(**inputs).tolist()
+    assert any(path for _, path, _ in found)
+    return found
+
+
+def assert_logits(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 def assert_offered(children, logits, tokens=None):
     """The children are the likeliest tokens of these logits, with their probabilities."""
     probabilities, offered = logits.softmax(dim=-1), torch.tensor(list(children.values()))
@@ -65,12 +87,12 @@ def with_draft_vocabulary(network):
     network.load_vocab_mappings(members, DRAFT_TOKENS - torch.arange(len(DRAFT_TOKENS)))
 
 
-def speculators_block(network, model, ids):
-    """Its logits for the block at the last token. It also gets later tokens, which it must not see."""
+def speculators_block(network, model, ids, part=1):
+    """Its logits, or with `part=0` its hidden states, for the block at the last token. It must not see later ones."""
     anchor, ids = torch.tensor([ids.shape[1] - 1]), torch.nn.functional.pad(ids, (0, network.block_size), value=9)
     taps = features(model, ids, network.target_layer_ids)
     with mock.patch("speculators.models.dflash.core.select_anchors", return_value=(anchor, torch.tensor([True]))):
         logits = network._backbone_forward(
             taps, ids, torch.ones_like(ids), taps[..., : network.hidden_size], torch.zeros_like(ids), max_anchors=1
-        )[1]
+        )[part]
     return logits[0, int(not network.config.sample_from_anchor) :]

@@ -1,5 +1,7 @@
 """Every published layout of a local head, against the paper's steps written out plainly."""
 
+import argparse
+
 import numpy as np
 import pytest
 import torch
@@ -97,6 +99,27 @@ def test_every_branch_is_fused_as_in_the_paper(target, dflash, tmp_path, layout)
         for path, children in found.items():
             fused = long[len(path)] + (alpha[len(path) - 1] * short(path) - beta * PRIOR if path else 0)
             assert_offered(children, fused[DRAFT_TOKENS], DRAFT_TOKENS)
+
+
+def test_a_file_as_the_authors_trainer_saves_it(target, dflash, head):
+    expected = drafts(target, dflash, local_head=head)
+    name, content, _ = published("low rank", target)
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(2))]).state_dict()
+    torch.save({**content, "args": argparse.Namespace(rate=1e-3), "optimizer_state_dict": optimizer}, head / name)
+    assert drafts(target, dflash, local_head=head) == expected
+
+
+@pytest.mark.parametrize("layout", ["low rank", "merged", "target head"])
+def test_a_head_without_the_models_padding_gives_it_no_share(target, head, layout):
+    name, content, short = published(layout, target)
+    content["model_config"]["vocab_size"] = known = VOCABULARY - 3
+    state = content["model_state_dict"]
+    state.update({name: one[:known] for name, one in state.items() if len(one) == VOCABULARY})
+    torch.save(content, head / name)
+    fusion = LongShortFusion.from_pretrained(head / name, target, alpha=1, beta=0.5)
+    scores = fusion(torch.tensor([[5, 6]]), torch.zeros(1, VOCABULARY))[0]
+    torch.testing.assert_close(scores[:known], (short([5, 6]) - PRIOR / 2)[:known], atol=1e-4, rtol=0)
+    assert scores[known:].tolist() == [-torch.inf] * 3
 
 
 def drafts(target, *source, **options):

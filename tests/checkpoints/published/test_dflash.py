@@ -203,13 +203,17 @@ def test_other_weight_files(target, write, layout):
         ({**Z_LAB, "dflash_config": {**OWN, "target_layer_ids": [1, 8]}}, {}, r"hidden states \[2, 9\]"),
         ({**Z_LAB, "dflash_config": {**OWN, "mask_token_id": 96}}, {}, "a token for its mask"),
         ({**Z_LAB, "block_size": "16"}, {}, '`block_size` cannot be "16"'),
-        ({**Z_LAB, "is_causal": True}, {}, "causal attention in a full layer"),
         ({**Z_LAB, "rope_scaling": {"rope_type": "llama3"}}, {}, "rotary settings"),
         ({"model_type": "muse_glimmer_assistant", "block_size": "8"}, {}, "block_size"),
         ({**Z_LAB, "block_size": 1}, {}, "`block_size` of 1"),
-        ({**Z_LAB, "num_target_layers": 36}, {}, "a model of 36 layers"),
         ({**Z_LAB, "vocab_size": 151936}, {}, "vocabulary of 151936"),
-        ({**DEEPSPEC, "markov_rank": 256}, {}, "DSpark"),
+        ({**DEEPSPEC, "markov_rank": 256}, {}, "lacks the tensors markov_head.markov_w1.weight"),
+        ({**DEEPSPEC, "markov_rank": 4, "markov_head_type": "deep"}, {}, "`markov_head_type` 'deep'"),
+        ({**Z_LAB, "residual_multiplier": 0.5}, {}, "`residual_multiplier` to 0.5"),
+        ({**Z_LAB, "attn_logit_softcapping": 50.0}, {}, "`attn_logit_softcapping`"),
+        ({**Z_LAB, "dflash_config": {**OWN, "use_aux_hidden_state": False}}, {}, "use_aux_hidden_state` to false"),
+        ({**SPECULATORS, "transformer_layer_config": {**QWEN, "mup": True}}, {}, "transformer_layer_config.mup"),
+        ({**Z_LAB, "conv_kernel_size": 2, "conv_group_size": 7}, {}, "`conv_group_size` does not divide"),
         ({**SPECULATORS, "speculators_model_type": "peagle"}, {}, "'peagle'"),
         ({**SPECULATORS, "draft_vocab_size": 3}, {}, "lacks the tensor d2t"),
         ({**SPECULATORS, "draft_vocab_size": 3}, {"d2t": torch.tensor([0, 50, 95])}, "must hold offsets"),
@@ -226,6 +230,16 @@ def test_what_does_not_fit_is_named(target, write, config, tensors, words):
     with pytest.raises(ValueError, match=words) as caught:
         load_drafter(target, write(config, weights), budget=4)
     assert_one_sentence(caught)
+    assert "download" not in str(caught.value)
+
+
+def test_a_key_can_be_declared_harmless_and_another_depth_is_only_a_warning(target, write, caplog):
+    network = upstream_network()
+    folder = write({**Z_LAB, "lab_notebook": 7, "num_target_layers": 36}, usual_names(network))
+    with pytest.raises(ValueError, match=r"ignore_keys=\['lab_notebook'\]"):
+        load_drafter(target, folder, budget=4)
+    assert load_drafter(target, folder, budget=4, ignore_keys=["lab_notebook"]).aux_layers == (2, 5)
+    assert "a model of 36 layers" in caplog.text
 
 
 def test_no_code_is_run(target, write):

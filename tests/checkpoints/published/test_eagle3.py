@@ -5,10 +5,19 @@ from hf_specgen import load_drafter
 
 from ...support.networks import randomised
 from ...support.tiny import VOCABULARY, random_prompts, tiny_model
-from .reference import DRAFT_TOKENS, SIZES, assert_offered, features, offers, speculators_config, with_draft_vocabulary
+from .reference import (
+    DRAFT_TOKENS,
+    SIZES,
+    assert_logits,
+    draft_logits,
+    features,
+    speculators_config,
+    with_draft_vocabulary,
+)
 
 LLAMA = {**SIZES, "model_type": "llama", "num_hidden_layers": 1, "vocab_size": VOCABULARY, "rope_theta": 100.0}
 USUAL_TAPS = [2, 4, 5]
+SLIDING = {"layer_types": ["sliding_attention"], "sliding_window": 5, "use_sliding_window": True}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -27,18 +36,14 @@ def their_network(speculators, target, layers=None, size=None, **own):
 
 def assert_drafts_as(network, target, folder, taps):
     """Their training pass unrolls along the tokens that it is given, so it can follow any path of our tree."""
-    rounds = offers(target, load_drafter(target, folder, budget=24), max_new_tokens=8)
-    assert max(len(path) for _, found in rounds for path in found) > 1
-    steps = []
+    found, steps = draft_logits(target, load_drafter(target, folder, budget=48), max_new_tokens=6), []
+    assert len((deepest := max(found, key=lambda one: len(one[1])))[1]) > 1
     network.lm_head.register_forward_hook(lambda _module, _inputs, logits: steps.append(logits[0]))
-    for ids, found in rounds:
-        for path, children in list(found.items())[::3]:
-            text = torch.cat([ids, torch.tensor([path], dtype=torch.long)], dim=1)
-            following = text[:, 1:]
-            network(
-                features(target, text[:, :-1], taps), following, torch.zeros_like(following), ttt_steps=len(path) + 1
-            )
-            assert_offered(children, steps[-1][ids.shape[1] - 2], DRAFT_TOKENS if network.use_draft_vocab else None)
+    for ids, path, logits in [*found[::12], deepest]:
+        text = torch.cat([ids, torch.tensor([path], dtype=torch.long)], dim=1)
+        following = text[:, 1:]
+        network(features(target, text[:, :-1], taps), following, torch.zeros_like(following), ttt_steps=len(path) + 1)
+        assert_logits(logits[DRAFT_TOKENS if network.use_draft_vocab else ...], steps[-1][ids.shape[1] - 2])
 
 
 @pytest.mark.parametrize(
@@ -49,6 +54,7 @@ def assert_drafts_as(network, target, folder, taps):
         {"norm_before_fc": True, "size": VOCABULARY},
         {"fc_norm": True, "layers": {"rope_scaling": {**LLAMA_3, "original_max_position_embeddings": 16}}},
         {"norm_output": True, "layers": {"model_type": "qwen3"}},
+        {"layers": {"model_type": "qwen3", **SLIDING}},
     ],
 )
 def test_speculators_dialect(speculators, target, tmp_path, options):
@@ -75,15 +81,52 @@ def flat_weights(network):
             },
             [1, 3, 7],
         ),
+        ({"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [0, 2, 6], "ttt_length": 7}, [1, 3, 7]),
+        ({"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [0, 1, 3, 4, 6]}, [1, 2, 4, 5, 7]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [], "use_aux_hidden_state": True}}, USUAL_TAPS),
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}, USUAL_TAPS),
     ],
 )
 def test_the_authors_dialect_shares_the_targets_embedding(speculators, target, write, config, taps):
-    network = their_network(speculators, target, size=config.get("draft_vocab_size", VOCABULARY))
+    network = their_network(
+        speculators, target, size=config.get("draft_vocab_size", VOCABULARY), eagle_aux_hidden_state_layer_ids=taps
+    )
     network.embed_tokens.weight.copy_(target.get_input_embeddings().weight)
     assert_drafts_as(network, target, write({**LLAMA, **config}, flat_weights(network)), taps)
 
 
-@pytest.mark.parametrize("name", ["midlayer.hidden_norm.weight", "lm_head.weight", "d2t"])
+@pytest.mark.parametrize(
+    ("theirs", "config"),
+    [
+        ({"norm_before_fc": True}, {"eagle_config": {"norm_before_fc": True}}),
+        ({"fc_norm": True}, {"use_aux_norm": True}),
+    ],
+)
+def test_other_names_for_the_norms_and_no_head_of_its_own(speculators, target, write, theirs, config):
+    network = their_network(speculators, target, **theirs)
+    network.embed_tokens.weight.copy_(target.get_input_embeddings().weight)
+    network.lm_head.weight.copy_(target.lm_head.weight[DRAFT_TOKENS])
+    weights = {name: one for name, one in flat_weights(network).items() if name != "lm_head.weight"}
+    for index, name in enumerate(["low", "mid", "high"] * ("fc_norm" in theirs)):
+        weights[f"aux_norm_{name}.weight"] = weights.pop(f"fc_norm.{index}.weight")
+    folder = write({**LLAMA, **config, "draft_vocab_size": len(DRAFT_TOKENS)}, weights)
+    assert_drafts_as(network, target, folder, USUAL_TAPS)
+
+
+def test_a_default_on_which_other_programs_differ_is_named(speculators, target, write, caplog):
+    network = their_network(speculators, target)
+    config = {
+        "speculators_model_type": "eagle3",
+        "transformer_layer_config": LLAMA,
+        "draft_vocab_size": len(DRAFT_TOKENS),
+    }
+    assert_drafts_as(network, target, write(config, network.state_dict()), USUAL_TAPS)
+    assert "`norm_before_residual`. It is taken as false" in caplog.text
+    with pytest.raises(ValueError, match=r"`eagle_config\.use_mtp_layernorm` to true"):
+        load_drafter(target, write({**config, "eagle_config": {"use_mtp_layernorm": True}}, network.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["midlayer.hidden_norm.weight", "d2t"])
 def test_a_missing_tensor_is_named_as_in_the_file(speculators, target, write, name):
     weights = flat_weights(their_network(speculators, target))
     del weights[name]

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 import safetensors.torch
@@ -45,9 +46,12 @@ def test_speculators_loads_it_and_computes_the_same(speculators, target, tmp_pat
     assert {name for name in own_fields if name not in written} <= {"transformers_version"}
 
 
-def test_the_keys_that_fail_silently(target, tmp_path):
+def test_the_keys_that_fail_silently(target, tmp_path, capsys):
     save(target, tmp_path, tokens=[0, 2, 5], block_size=8)
     export(target, tmp_path)
+    *command, settings = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert command == ["vllm", "serve", target.name_or_path, "--speculative-config"]
+    assert json.loads(settings) == {"method": "dflash", "model": str(tmp_path / "theirs"), "num_speculative_tokens": 7}
     config = json.loads((tmp_path / "theirs" / "config.json").read_text())
     assert (config["sliding_window_non_causal"], config["sample_from_anchor"]) == (True, False)
     assert (config["draft_vocab_size"], config["aux_hidden_state_layer_ids"]) == (3, [1, 3])
@@ -70,6 +74,7 @@ def test_only_an_earlier_export_is_replaced_and_only_on_request(target, tmp_path
     ("make", "words"),
     [
         (lambda target, folder: save(target, folder, windows=[4, None]), "cannot express"),
+        (lambda target, folder: save(target, folder, causal_full=True), "cannot express"),
         (lambda target, folder: network_drafter("dels", target).save_pretrained(folder / "ours"), "no place for"),
         (lambda target, folder: target.save_pretrained(folder / "ours"), "Only a DFlash drafter"),
         (lambda target, folder: None, "No drafter was found"),

@@ -1,0 +1,3 @@
+from .drafter import DFlash2Drafter
+
+__all__ = ["DFlash2Drafter"]

@@ -1,0 +1,3 @@
+from .drafter import DSparkDrafter
+
+__all__ = ["DSparkDrafter"]

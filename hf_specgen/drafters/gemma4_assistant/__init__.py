@@ -1,0 +1,3 @@
+from .drafter import ASSISTANT_TYPES, AssistantDrafter
+
+__all__ = ["ASSISTANT_TYPES", "AssistantDrafter"]

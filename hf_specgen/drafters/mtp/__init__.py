@@ -1,0 +1,3 @@
+from .drafter import MtpDrafter
+
+__all__ = ["MtpDrafter"]
