@@ -33,13 +33,14 @@ def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], empt
 
 def write_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], columns: int) -> None:
     """Fill the cache up to so many columns. Those that nothing attends to, such as padding, get zeros."""
-    lengths = [int(layer.get_seq_length()) if getattr(layer, "is_initialized", False) else 0 for layer in cache.layers]
+    layers = [cache.layers[index] for pool in pools for index in pool.layers]
+    lengths = [int(layer.get_seq_length()) if getattr(layer, "is_initialized", False) else 0 for layer in layers]
     # A sliding layer drops old keys as it is filled, so it cannot be cropped back.
-    windows = [dict(vars(layer)) if type(layer) is DynamicSlidingWindowLayer else None for layer in cache.layers]
+    windows = [dict(vars(layer)) if type(layer) is DynamicSlidingWindowLayer else None for layer in layers]
     try:
         _append(cache, pools, padding, columns)
     except BaseException:  # layers of different lengths would be useless
-        for layer, length, window in zip(cache.layers, lengths, windows, strict=True):
+        for layer, length, window in zip(layers, lengths, windows, strict=True):
             if window is not None:
                 vars(layer).update(window)
             elif type(layer) is DynamicLayer and layer.is_initialized and layer.keys.ndim == 4:

@@ -21,7 +21,7 @@ from ..support.scripted import ScriptedDrafter
 from ..support.tiny import random_prompts, shared_model, tiny_model
 
 pytestmark = pytest.mark.skipif(is_before("5.25"), reason="hybrids run plain")
-HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "bamba", "falcon_h1", "granitemoehybrid"]
+HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "bamba", "falcon_h1", "granitemoehybrid", "nemotron_h"]
 RAGGED = random_prompts([14, 2, 7])
 
 
