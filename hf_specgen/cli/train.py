@@ -7,13 +7,14 @@ from torch import distributed
 
 from ..training import train
 from ..training.ensemble_request import ACCEPTANCE, ANSWER_TOKENS, DIVERGENCE
-from ..training.request import DEFAULT_TOKENS, DFLASH_DEFAULTS, HEADS
+from ..training.request import DEFAULT_TOKENS, HEADS, MAX_LENGTH, NETWORK_DEFAULTS, WRITTEN_ANSWER_TOKENS
 from .options import count, seed
 
-_DFLASH_SIZES = {
-    "layers": "the number of layers",
-    "block_size": "the number of tokens drafted in one pass, plus one",
-    "draft_vocabulary": "how many tokens it can draft",
+_NETWORK_SIZES = {
+    "layers": "for dflash: the number of layers",
+    "block_size": "for dflash: the number of tokens drafted in one pass, plus one",
+    "draft_steps": "for eagle3: how many drafts in a row it is trained on",
+    "draft_vocabulary": "for dflash and eagle3: how many tokens it can draft",
 }
 
 
@@ -23,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "method",
         choices=list(DEFAULT_TOKENS),
         help="retrieval: lookup tables; echo: tables and an early-exit adapter; dflash: a block drafter; "
-        "dels: a local head for a DFlash drafter; diversed: a head for lossy verification",
+        "eagle3: a token-by-token drafter; dels: a local head for a DFlash drafter; "
+        "diversed: a head for lossy verification",
     )
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--output", required=True, metavar="DIR")
@@ -35,6 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how much text (default: " + ", ".join(f"{name} {size}" for name, size in DEFAULT_TOKENS.items()) + ")",
     )
+    add("--lr", type=float, metavar="R", help="the peak learning rate (default: the method's own)")
+    add("--batch-size", type=count, metavar="N", help="texts in a step, over all processes (default: the method's own)")
+    add("--epochs", type=float, metavar="E", help="passes over the text (default: the method's own)")
+    add("--max-length", type=count, metavar="N", help=f"the most tokens in a text (default: {MAX_LENGTH})")
+    about = f"the longest answer that the model writes (default: {WRITTEN_ANSWER_TOKENS}; diversed {ANSWER_TOKENS})"
+    add("--answer-tokens", type=count, metavar="N", help=about)
+    add("--report-to", nargs="+", metavar="TRACKER", help="such as tensorboard or wandb (default: none)")
     add(
         "--exit-layer",
         type=count,
@@ -43,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layerskip", action="store_true", help="for echo: fine-tune the model itself, which changes its text")
     add("--full", action="store_true", help="with --layerskip: tune all weights instead of using LoRA")
-    for name, meaning in _DFLASH_SIZES.items():
-        about = f"for dflash: {meaning} (default: {DFLASH_DEFAULTS[name]})"
+    for name, meaning in _NETWORK_SIZES.items():
+        about = f"{meaning} (default: {NETWORK_DEFAULTS[name]})"
         add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
     add("--head", choices=HEADS, help="for dels (default: gru)")
     add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")
@@ -62,7 +71,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help=f"without --reward: the limit on the KL divergence, in nats per token (default: {DIVERGENCE})",
     )
-    add("--answer-tokens", type=count, metavar="N", help=f"for diversed: the longest answer (default: {ANSWER_TOKENS})")
     add("--seed", type=seed, default=0, help="default: 0")
     add("--overwrite", action="store_true", help="replace what DIR holds")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..hf.config import layer_count
+from ..hf.config import layer_count, position_limit
 from ..hf.placement import input_device
 from ..hf.view import make_view
 from .layers import Halt, LayerGate
@@ -17,14 +17,14 @@ class Exits:
     """Gradients reach the model's weights, since a view shares them."""
 
     def __init__(self, model: Any) -> None:
-        self.depth = layer_count(model)
+        self.depth, self.device, self.position_limit = layer_count(model), input_device(model), position_limit(model)
         self._view = make_view(model)
         self._gate = LayerGate(self._view)
         self._tokens: Tensor | None = None
         if type(head := self._view.get_output_embeddings()) is nn.Linear:
             vars(head)["forward"] = partial(self._head, head)
         with torch.no_grad():
-            self._run(torch.zeros((1, 2), dtype=torch.long, device=input_device(model)))
+            self._run(torch.zeros((1, 2), dtype=torch.long, device=self.device))
 
     def states(self, ids: Tensor, layers: Sequence[int], dropped: Container[int] = ()) -> list[Tensor]:
         """What the first n layers leave, for each n of the ascending `layers`. Rows may be padded on the right."""

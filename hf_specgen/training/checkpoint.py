@@ -13,7 +13,7 @@ from ..utils.files import TEMPORARY, remove, write_atomically, writing
 from ..utils.staging import saved_file
 
 CHECKPOINT = "hf_specgen_checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The key under which a result records the run that made it, in a drafter's `training` or a tuned model's config.
 RUN_MARK = "hf_specgen_run"
 
@@ -31,8 +31,20 @@ class TrainingCheckpoint:
         return self.folder / "settings.json"
 
     @property
-    def trainer_state(self) -> Path:
+    def progress(self) -> Path:
+        return self.folder / "progress.json"
+
+    @property
+    def trainer_state_of_version_1(self) -> Path:
         return self.folder / "trainer.pt"
+
+    @property
+    def has_trained(self) -> bool:
+        return self.progress.exists() or self.trainer_state_of_version_1.exists()
+
+    @property
+    def is_version_1(self) -> bool:
+        return self._saved_settings().get("format_version") == 1
 
     def open(self, settings: dict[str, Any], overwrite: bool) -> str:
         """Resumes a run with the same settings, or else starts a new one. Returns the run's value for `RUN_MARK`."""
@@ -49,7 +61,8 @@ class TrainingCheckpoint:
         return _digest(self._saved_settings())
 
     def _resumes(self, wanted: dict[str, Any], overwrite: bool) -> bool:
-        found = self._saved_settings()
+        # Version 1 lacks the later settings, whose defaults are None.
+        found = self._saved_settings() | ({"format_version": FORMAT_VERSION} if self.is_version_1 else {})
         if not (changed := [name for name in wanted if found.get(name) != wanted[name]]):
             return True
         holds_work = any(self.folder.iterdir()) if self.folder.is_dir() else self.folder.exists()

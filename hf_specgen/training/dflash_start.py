@@ -14,13 +14,7 @@ _MASK, _ANCHOR, _CONTEXT = range(3)
 
 @torch.no_grad()
 def initialise(network: DFlash, shared: SharedEmbeddings, features: Tensor, tokens: Tensor) -> None:
-    """`features` and `tokens` are samples of the training text."""
-    for module in network.modules():
-        if isinstance(module, nn.Linear):
-            module.weight.normal_(0, 0.5 * module.in_features**-0.5)
-    head_size = shared.head.weight[tokens].float().std(dim=0).square().mean().sqrt()
-    network.norm.weight.fill_(min(1.0, 2 / head_size.item() / network.fc.out_features**0.5))
-
+    """Adds to random weights. `features` and `tokens` are samples of the training text."""
     first = network.layers[0]
     mask = tokens.new_full((len(tokens),), network.config.mask_token)
     kinds = [first.input_layernorm(network.embed(one, shared)) for one in (mask, tokens)]

@@ -11,10 +11,11 @@ from ..api.tasks import read_problems, resolve_reward
 from ..hf.config import layer_count
 from ..runner import ModelRunner
 from ..utils.data import Example
-from .corpus import Corpus, Text, gather_texts
+from .corpus import Corpus, gather_texts
 from .fit_ensemble_head import FitEnsembleHead, Goal
 from .job import Job
 from .recipe import Recipe
+from .texts import Text, Texts
 
 ACCEPTANCE, DIVERGENCE, ANSWER_TOKENS = 1.0, 0.05, 128
 CHAIN = 4
@@ -57,7 +58,7 @@ def ensemble_recipe(model: Any, source: Any, goal: Goal) -> Callable[[Job, Seque
             shuffled = random.Random(job.seed).sample(examples, len(examples))
             problems = read_problems(model, job.tokenizer, shuffled, goal.reward)
             answers = {tuple(problem.prompt): problem.answer for problem in problems}
-        corpus = Corpus.of([Text(list(prompt), len(prompt)) for prompt in answers])
+        corpus = Corpus.of(Texts.of(Text(list(prompt), len(prompt)) for prompt in answers))
         return FitEnsembleHead(job, corpus, drafter, goal, answers)
 
     return make

@@ -15,15 +15,17 @@ from ..core.stats import Totals
 from ..networks.assembly import assemble
 from ..networks.ensemble_head import RISK_FEATURES, EnsembleHead, EnsembleHeadConfig
 from ..verifiers import EnsembleVerifier
-from .corpus import Corpus, Text
+from .corpus import Corpus
 from .ensemble_losses import bounded_loss, reward_loss, shift_within
 from .job import Job
-from .recipe import READING_TIME, Figures, Recipe, joined
+from .recipe import Batch, Recipe
 from .rollouts import Recorder
-from .shards import Shard, shards
+from .shards import Shard, joined, shards
+from .texts import Text
 
 ROWS, SAMPLES = 32, 4  # answers per batch, and answers per problem when there is a reward
 STEPS = 400
+GENERATION_TIME = 0.7  # the fraction of a time limit after which no new answers are generated
 GENERATION_SHARE = 0.8  # new answers are generated during this fraction of the steps
 GAIN = 0.1  # scales the offset and the risk features, which are summed; the hidden states' terms are averaged instead
 # L2 penalties, divided by the number of answers. The hidden states have so many features that without a penalty the
@@ -42,7 +44,11 @@ class Goal:
 
 
 class FitEnsembleHead(Recipe):
+    """Each step takes all answers so far, which are small, instead of the batch of prompts that it is given."""
+
     learning_rate = 0.3
+    texts_per_pass = ROWS
+    reuses_states = False
 
     def __init__(
         self, job: Job, corpus: Corpus, drafter: Any, goal: Goal, answers: Mapping[tuple[int, ...], str]
@@ -56,10 +62,9 @@ class FitEnsembleHead(Recipe):
         # Zero, so that the mixture weight starts at 0.5.
         self.offset = nn.Parameter(torch.zeros((), device=job.model.device))
         self._centre, self._scale = torch.zeros_like(self.direction), torch.ones_like(self.direction)
-        # `fit` divides the steps among the processes, but here each must take every step.
-        self.steps = STEPS * job.accelerator.num_processes
+        self.steps, self.tokens = STEPS, 0
 
-        self._incoming = shards(job, job.checkpoint.folder / "answers", self._write, None, READING_TIME)
+        self._incoming = shards(job, job.checkpoint.folder / "answers", self._write, None, GENERATION_TIME)
         self._written: list[Shard] = []
         self._generate_until(1)
         features = self._seen["features"]
@@ -88,11 +93,15 @@ class FitEnsembleHead(Recipe):
         reward, length = self._goal.reward, self._goal.answer_tokens
         return attempt(self.job.model, self._tokenizer, problems, reward, length, 1.0, self._drafter, verifier)
 
+    def forward(self, batch: Batch) -> Tensor:
+        """In float32, and so is the text that it generates."""
+        return self.loss(batch)
+
     def _scores(self) -> Tensor:
         slopes = self.direction / self._scale
         return self._seen["features"] @ slopes - self._centre @ slopes + GAIN * self.offset
 
-    def forward(self) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         self._generate_until(self.job.tokens * min(self.progress / GENERATION_SHARE, 1))
         size, answers = self.direction[:-RISK_FEATURES].square().mean(), len(self._seen["lengths"])
         if self._goal.reward is None:
@@ -116,19 +125,16 @@ class FitEnsembleHead(Recipe):
     def _verifier(self, watcher: Recorder | None = None) -> EnsembleVerifier:
         return EnsembleVerifier._with_head(self._head(), "the head")._watched_by(watcher)
 
-    def evaluate(self, is_trained: bool) -> Figures:
+    def measure(self, batch: Batch, is_trained: bool) -> dict[str, Tensor]:
         """The figure before training is measured with lossless verification."""
-        # `progress` stays 0 in a run that resumed after its last step. Such a run has not reloaded all its answers, so
-        # it keeps the saved offset.
-        if is_trained and self._goal.reward is None and self.progress:
-            self._meet_limit()
-        with self.job.seeded(4):
-            attempts, totals = self._attempt(
-                self.corpus.held_out, self._verifier() if is_trained else EnsembleVerifier(1)
-            )
-        figures = {"reward": sum(one.reward for one in attempts) / len(attempts)} if self._goal.reward else {}
-        per_pass = totals.tokens / sum(one.passes for one in attempts)
-        return {**figures, "tokens per pass": per_pass, "divergence": totals.divergence}
+        verifier = self._verifier() if is_trained else EnsembleVerifier(1)
+        attempts, totals = self._attempt([text for text, _ in batch], verifier)
+        figures = {"reward": torch.tensor([one.reward for one in attempts])} if self._goal.reward else {}
+        passes = sum(one.passes for one in attempts)
+        return figures | {
+            "tokens per pass": torch.full((passes,), totals.tokens / passes),
+            "divergence": torch.full((totals.tokens,), totals.divergence),
+        }
 
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
         training["text"] = "answers that the model and the drafter wrote together"

@@ -11,43 +11,36 @@ from ..checkpoints.networks import COUNTS, in_16_bits, with_network
 from ..networks.dflash import DFlash
 from ..networks.local_head import LocalHead, LocalHeadConfig
 from ..networks.shared_embeddings import share_embeddings
-from ..runner.exits import Exits
-from .block_texts import BlockTexts
-from .corpus import Corpus, Text
+from ..utils.machine import send
+from .corpus import Corpus
 from .job import Job
-from .recipe import Figures, Recipe
-from .rotated_adam import RotatedAdam
+from .padding import padded
+from .recipe import Batch, Recipe
 from .sampled_softmax import SampledSoftmax
 from .tune_fusion import tune_fusion
 
 RANK, STATE_SIZE = 256, 512
 # Each step draws its window length from these; most are short, since long drafts are rarely accepted.
 LENGTHS = (2, 3, 3, 15)
-BATCH, EPOCHS = 1024, 8  # the batch size counts predicted tokens
 DECAY, DROPOUT = 7.0, 0.1
 
 
 class FitLocalHead(Recipe):
-    optimizer = RotatedAdam
+    rotates_gradients = True
     learning_rate = 3e-3
     weight_decay = 0.1
+    default_epochs = 8.0
+    default_batch_size = texts_per_pass = 8
 
     def __init__(self, job: Job, corpus: Corpus, head: str, dflash: DFlash | None) -> None:
         super().__init__(job, corpus)
-        self._shared, self._dflash = share_embeddings(job.model), dflash
+        if corpus.training.spans[:, 1].max() < 3:
+            raise ValueError("The texts are too short to learn from: give texts of at least three tokens.")
+        self._shared, self._dflash = share_embeddings(job.model), (dflash,)  # in a tuple, so that it is no submodule
         size, width = self._shared.head.weight.shape
         self._lengths = LENGTHS if head == "gru" else (1,)
-        self._windows, self._held_out = self._cut(corpus.training), self._cut(corpus.held_out)
-        if not len(self._windows):
-            raise ValueError("The texts are too short to learn from: give texts of at least three tokens.")
-        self.tokens = len(self._windows)
-        self.steps = max(EPOCHS * self.tokens // BATCH, 16)
-        answers = [token for text in corpus.training for token in text.tokens[text.prompt_length :]]
-        self._counts = torch.tensor(answers).bincount(minlength=size)
+        self._counts = corpus.answer_counts(size)
         self._softmax = SampledSoftmax(self._counts)
-
-        if dflash is not None:  # read now, because all processes share this work and only the main one runs `save`
-            self._tuning = BlockTexts(job, "held-out", corpus.held_out, dflash.config.taps, Exits(job.model))
 
         rank = min(RANK, width)
         config = LocalHeadConfig(size, width, rank, rank, None, "projected")
@@ -58,40 +51,41 @@ class FitLocalHead(Recipe):
         torch.nn.init.zeros_(self.head.rank_to_hidden.weight)
         # Embeddings are small, and training converges fastest on inputs of unit variance. Saving folds this gain into
         # the weights.
-        self._gain = 1 / self._shared.embedding[self._windows[:4096, 0].to(job.model.device)].float().std().item()
+        sample = [token for text in corpus.training[:4096] for token in text.tokens[corpus.shared_prefix + 1 : -1]]
+        self._gain = 1 / self._shared.embedding[sample[:4096] or [0]].float().std().item()
 
-    def _cut(self, texts: list[Text]) -> Tensor:
-        """One window of tokens for each position after the texts' shared prefix, padded with -1."""
-        size = 1 + max(self._lengths)
-        rows = [torch.zeros(0, size, dtype=torch.long)]
-        for text in texts:
-            if len(tokens := text.tokens[self.corpus.shared_prefix + 1 :]) > 1:
-                rows.append(torch.tensor(tokens + [-1] * (size - 2)).unfold(0, size, 1))
+    def _windows(self, batch: Batch, length: int, first: int) -> Tensor:
+        """The answers, cut into windows that each predict `length` tokens, padded with -1. They start at `first`."""
+        rows = []
+        for text, _ in batch:
+            answer = text.tokens[text.first_learned :]
+            answer = answer[min(first, max(len(answer) - 2, 0)) :]
+            rows.append(torch.tensor(answer + [-1] * length).unfold(0, length + 1, length))
         return torch.cat(rows)
 
     def _features(self, windows: Tensor, noise: float = 0.0) -> Tensor:
         inputs = self.head.embed(windows[:, :-1], self._shared) * self._gain
         return self.head.features(dropout(self.head(dropout(inputs, noise)), noise))
 
-    def forward(self) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         length, device = self._lengths[int(torch.randint(len(self._lengths), ()))], self.job.model.device
-        windows = self._windows[torch.randint(self.tokens, (BATCH // length,)), : 1 + length]
+        windows = padded(self._windows(batch, length, int(torch.randint(length, ()))), value=-1)
         labels = windows[:, 1:].contiguous()
         tokens, offsets = self._softmax.draw(labels[labels >= 0])
-        logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._shared, tokens).T + offsets.to(device)
-        losses = cross_entropy(
-            logits.flatten(0, 1), torch.searchsorted(tokens, labels).flatten().to(device), reduction="none"
+        weights = (labels >= 0) * torch.exp(-torch.arange(length) / DECAY)
+        places, windows, tokens, offsets, weights = (
+            send(one.numpy(), device) for one in (torch.searchsorted(tokens, labels), windows, tokens, offsets, weights)
         )
-        weights = ((labels >= 0) * torch.exp(-torch.arange(labels.shape[1]) / DECAY)).flatten().to(device)
-        return (losses * weights).sum() / weights.sum()
+        logits = self._features(windows, DROPOUT) @ self.head.output_rows(self._shared, tokens).T + offsets
+        losses = cross_entropy(logits.flatten(0, 1), places.flatten(), reduction="none")
+        return (losses * weights.flatten()).sum() / weights.sum().clamp(min=1)
 
-    @torch.no_grad()
-    def evaluate(self, is_trained: bool) -> Figures:
-        rows, hits = self.head.output_rows(self._shared), [torch.zeros(0)]
-        for windows in self._held_out[::4, :5].split(64):
+    def measure(self, batch: Batch, is_trained: bool) -> dict[str, Tensor]:
+        rows, hits = self.head.output_rows(self._shared), []
+        for windows in self._windows(batch, 4, 0).split(64):
             guesses = (self._features(windows) @ rows.T).argmax(dim=-1).cpu()
             hits.append((guesses == windows[:, 1:])[windows[:, 1:] >= 0])
-        return {"next tokens that the head guesses alone": torch.cat(hits).mean().nan_to_num().item()}
+        return {"next tokens that the head guesses alone": torch.cat(hits)}
 
     @torch.no_grad()
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
@@ -103,8 +97,8 @@ class FitLocalHead(Recipe):
         reads *= self._gain
         self._gain = 1.0
         options: dict[str, Any] = {}
-        if self._dflash is not None:
-            options, figures = tune_fusion(self.job.model, self._tuning, self._dflash, self.head, self._counts)
+        if (dflash := self._dflash[0]) is not None:
+            options, figures = tune_fusion(self.job.model, self.corpus.held_out, dflash, self.head, self._counts)
             training["held_out"].update(figures)
         contents = Contents("dels", {COUNTS: self._counts.int()}, options, training)
         contents = with_network(contents, self.head, in_16_bits(self.head.state_dict()))

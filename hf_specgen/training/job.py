@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from huggingface_hub.utils import tqdm
 
 from .checkpoint import TrainingCheckpoint
+from .progress import Progress
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,12 @@ class Job:
     seed: int
     minutes: float | None
     started: float
+    max_length: int
+    answer_tokens: int
+    # Where these are None, the recipe decides.
+    lr: float | None
+    batch_size: int | None
+    epochs: float | None
 
     @property
     def checkpoint(self) -> TrainingCheckpoint:
@@ -58,9 +64,8 @@ class Job:
             raise first_failure
         return results[0]
 
-    def bar(self, title: str, total: int, unit: str, initial: int = 0) -> Any:
-        silent = {} if self.accelerator.is_main_process else {"disable": True}
-        return tqdm(desc=title, total=total, unit=unit, initial=initial, **silent)
+    def bar(self, title: str, total: int, unit: str, initial: int = 0) -> Progress:
+        return Progress(title, total, unit, initial, self.accelerator.is_main_process)
 
     @contextmanager
     def seeded(self, *path: int) -> Iterator[None]:

@@ -1,11 +1,11 @@
 """`train echo --layerskip`: early-exit fine-tuning (LayerSkip, arXiv 2404.16710). It changes a copy of the model.
 
-Unlike in the paper, a step computes the loss at only three exits (ECHO's, a random one, and the last layer), because
-each exit costs a pass through the output head. ECHO's exit has the same weight as the last layer, and the random exit's
-weight is proportional to its depth.
+Unlike in the paper, every exit learns the untuned model's whole prediction, which keeps the last layer close to it. A
+step scores only three exits: ECHO's, a random one with a weight proportional to its depth, and the last layer.
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,23 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..drafters.echo import LAYERSKIP_MARK
 from ..runner.exits import Exits
-from .corpus import Corpus, Text
+from ..utils.machine import send
+from .corpus import Corpus
+from .distillation import Distillation, divergence
 from .job import Job
-from .recipe import Figures, Recipe
+from .recipe import Batch, Recipe
+from .shards import Shard
+from .target_states import states_after, teacher_of
+from .texts import Text
 from .tuned_model import save_tuned_model
 
-TOKENS_PER_STEP = 384
-MOST_DROPOUT = 0.2
+MOST_DROPOUT = 0.05
+LAST_LAYER_WEIGHT = 3  # times that of ECHO's exit
 
 
 class LayerSkip(Recipe):
+    default_batch_size = texts_per_pass = 1
+
     def __init__(self, job: Job, corpus: Corpus, exit_layer: int, full: bool, dtype: torch.dtype, base: str) -> None:
         super().__init__(job, corpus)
         self._exit_layer, self._dtype, self._base = exit_layer, dtype, base
@@ -37,41 +44,44 @@ class LayerSkip(Recipe):
 
             with job.seeded(2):
                 self.tuned = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-        self._exits = Exits(model.eval())
-        self.tokens = sum(len(text.tokens) - 1 - corpus.shared_prefix for text in corpus.training)
-        self.steps = max(self.tokens // TOKENS_PER_STEP, 16)
-        self._by_length = sorted(corpus.training, key=lambda text: len(text.tokens))
+        self._exits, self._untuned = Exits(model.eval()), Exits(job.model)
+        size = job.model(torch.zeros((1, 1), dtype=torch.long, device=job.model.device)).logits.shape[-1]
+        self._distillation = Distillation(self._untuned, corpus.answer_counts(size))
 
-    def forward(self) -> Tensor:
-        depth = self._exits.depth
-        first = int(torch.randint(len(self._by_length), ()))  # texts of similar length need little padding
-        texts = self._by_length[first:][: max(1, round(TOKENS_PER_STEP / len(self._by_length[first].tokens)))]
-        weights = {(drawn := int(torch.randint(depth, ())) + 1): drawn, self._exit_layer: depth, depth: depth}
+    def read(self, texts: Sequence[Text]) -> list[Shard]:
+        depth = self._untuned.depth
+        found = states_after(self._untuned, texts, [depth])
+        return [teacher_of(self._untuned, one[depth][self.corpus.shared_prefix : -1]) for one in found]
+
+    def loss(self, batch: Batch) -> Tensor:
+        depth, drawn = self._exits.depth, int(torch.randint(self._exits.depth, ())) + 1
+        weights = {drawn: drawn / depth, self._exit_layer: 1.0, depth: LAST_LAYER_WEIGHT}
         rates = MOST_DROPOUT * (2 ** (torch.arange(depth) / max(depth - 1, 1)) - 1)
         dropped = set(torch.nonzero(torch.rand(depth) < rates)[:, 0].tolist())
-        logits, labels = self._predict(texts, sorted(weights), dropped)
-        losses = [weights[layer] * cross_entropy(found, labels) for layer, found in logits.items()]
+        teacher = {name: torch.cat([one.states[name] for one in batch]) for name in batch[0].states}
+        tokens, offsets, wanted = self._distillation.teach(teacher)
+        losses = [
+            weights[layer] * divergence(wanted, self._exits.logits(states, tokens) + offsets).mean()
+            for layer, states in self._states(batch, sorted(weights), dropped).items()
+        ]
         return torch.stack(losses).sum() / sum(weights.values())
 
-    def _predict(self, texts: list[Text], layers: list[int], dropped: set[int]) -> tuple[dict[int, Tensor], Tensor]:
-        rows = [torch.tensor(text.tokens, device=self.job.model.device) for text in texts]
-        labels = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=-1)
-        labels[:, : self.corpus.shared_prefix] = -1
-        states = self._exits.states(pad_sequence([row[:-1] for row in rows], batch_first=True), layers, dropped)
-        logits = {layer: self._exits.logits(one[labels >= 0]) for layer, one in zip(layers, states, strict=True)}
-        return logits, labels[labels >= 0]
-
-    @torch.no_grad()
-    def evaluate(self, is_trained: bool) -> Figures:
-        agreed, losses = [], []
-        for text in self.corpus.held_out:
-            logits, labels = self._predict([text], [self._exit_layer, self._exits.depth], set())
-            early, last = logits.values()
-            agreed.append(early.argmax(dim=-1) == last.argmax(dim=-1))
-            losses.append(cross_entropy(last, labels, reduction="none"))
+    def _states(self, batch: Batch, layers: list[int], dropped: set[int]) -> dict[int, Tensor]:
+        rows, first = [send(text.tokens[:-1], self._exits.device) for text, _ in batch], self.corpus.shared_prefix
+        found = self._exits.states(pad_sequence(rows, batch_first=True), layers, dropped)
         return {
-            "early agreement": torch.cat(agreed).float().mean().item(),
-            "loss of the last layer": torch.cat(losses).mean().item(),
+            layer: torch.cat([own[first : len(row)] for own, row in zip(states, rows, strict=True)])
+            for layer, states in zip(layers, found, strict=True)
+        }
+
+    def measure(self, batch: Batch, is_trained: bool) -> dict[str, Tensor]:
+        early, last = map(
+            self._exits.logits, self._states(batch, [self._exit_layer, self._exits.depth], set()).values()
+        )
+        labels = [token for text, _ in batch for token in text.tokens[self.corpus.shared_prefix + 1 :]]
+        return {
+            "early agreement": early.argmax(dim=-1) == last.argmax(dim=-1),
+            "loss of the last layer": cross_entropy(last, send(labels, last.device), reduction="none"),
         }
 
     def save(self, training: dict[str, Any], overwrite: bool) -> None:

@@ -1,9 +1,35 @@
 """Cheaper arithmetic where training does not need float32's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import Tensor, nn
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        from ..kernels.cpu.host import has_bfloat16_dot
+
+        return has_bfloat16_dot()
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Matrix products run in bfloat16 where that is fast. The trained weights stay in float32."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
+
+
+def with_16_bit_weights(module: nn.Module, work: Callable[[], Tensor]) -> Tensor:
+    """Runs `work` while the module's weights are cast to bfloat16, where that is fast. Gradients reach the originals.
+
+    Under autocast alone, norms and residuals would stay in float32, and every product would convert its input.
+    """
+    if not has_fast_bfloat16(next(module.parameters()).device):
+        return work()
+    holder = nn.ModuleList([module])
+    vars(holder)["forward"] = work
+    return torch.func.functional_call(holder, {name: one.bfloat16() for name, one in holder.named_parameters()})
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The options of a training run, their validation, and the recipe for each method."""
 
 import importlib.util
+import math
 import os
 import shlex
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from ..hf.config import layer_count
 from ..networks.shared_embeddings import share_embeddings
 from ..runner import ModelRunner
 from .corpus import Corpus
-from .distil_dflash import DistilDFlash, spread_taps
+from .distil_dflash import DistilDFlash
+from .distil_eagle3 import DistilEagle3
 from .distil_exit import DistilExit
 from .fit_local_head import FitLocalHead
 from .job import Job
@@ -26,14 +28,28 @@ from .layerskip import LayerSkip
 from .recipe import Recipe
 from .warm_tables import WarmTables
 
-DEFAULT_TOKENS = {"retrieval": 100_000, "echo": 100_000, "dflash": 300_000, "dels": 300_000, "diversed": 30_000}
-DFLASH_DEFAULTS = {"layers": 1, "block_size": 5, "draft_vocabulary": 16384}
+DEFAULT_TOKENS = {
+    "retrieval": 100_000,
+    "echo": 100_000,
+    "dflash": 300_000,
+    "dels": 300_000,
+    "eagle3": 300_000,
+    "diversed": 30_000,
+}
+MAX_LENGTH, WRITTEN_ANSWER_TOKENS = 1024, 192
+NETWORK_DEFAULTS = {"layers": 1, "block_size": 5, "draft_steps": 4, "draft_vocabulary": 16384}
 HEADS = ("gru", "markov")
+_NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "dflash": (DistilDFlash, ("layers", "block_size", "draft_vocabulary")),
+    "eagle3": (DistilEagle3, ("draft_steps", "draft_vocabulary")),
+}
+_STEPS = ("lr", "batch_size", "epochs", "max_length", "answer_tokens")
 _OWN_OPTIONS = {
-    "echo": ("exit_layer", "layerskip", "full"),
-    "dflash": (*DFLASH_DEFAULTS,),
-    "dels": ("head", "dflash"),
-    "diversed": ("drafter", "reward", "acceptance", "divergence", "answer_tokens"),
+    "retrieval": ("max_length", "answer_tokens"),
+    "echo": ("exit_layer", "layerskip", "full", *_STEPS),
+    **{method: (*sizes, *_STEPS) for method, (_, sizes) in _NETWORKS.items()},
+    "dels": ("head", "dflash", *_STEPS),
+    "diversed": ("drafter", "reward", "acceptance", "divergence", "answer_tokens", "lr"),
 }
 _RANGES = {
     "tokens": (1, None),
@@ -42,6 +58,9 @@ _RANGES = {
     "block_size": (2, 64),
     "draft_vocabulary": (16, None),
     "answer_tokens": (4, None),
+    "draft_steps": (1, 16),
+    "batch_size": (1, None),
+    "max_length": (8, None),
 }
 MakeRecipe = Callable[[Job, Corpus], Recipe]
 
@@ -66,13 +85,22 @@ class TrainingRequest:
     acceptance: float | None
     divergence: float | None
     answer_tokens: int | None
+    draft_steps: int | None
+    lr: float | None
+    batch_size: int | None
+    epochs: float | None
+    max_length: int | None
 
     def __post_init__(self) -> None:
         if self.method not in list(DEFAULT_TOKENS):
             raise ValueError(f"`method` must be one of {', '.join(DEFAULT_TOKENS)}, not {self.method!r}.")
-        for method, names in _OWN_OPTIONS.items():
-            if method != self.method and (given := [name for name in names if self._is_given(name)]):
-                raise ValueError(f"`{given[0]}` belongs to the method {method}: leave it out.")
+        for name in (name for names in _OWN_OPTIONS.values() for name in names):
+            if self._is_given(name) and name not in _OWN_OPTIONS[self.method]:
+                owners = " or ".join(method for method, names in _OWN_OPTIONS.items() if name in names)
+                raise ValueError(f"`{name}` belongs to the method {owners}: leave it out.")
+        for name, value in (("lr", self.lr), ("epochs", self.epochs)):
+            if value is not None and not (type(value) in (int, float) and 0 < value < math.inf):
+                raise ValueError(f"`{name}` must be a number above 0, not {value!r}.")
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if (value is not None or name == "seed") and not (type(value) is int and least <= value <= (most or value)):
@@ -107,11 +135,10 @@ class TrainingRequest:
         if self.method == "dels":
             dflash = _network(model, self.dflash) if self.dflash else None
             return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
-        target = ModelRunner.of(model)
-        if target.warm_up(timed=False) or not target.returns_hidden_states(spread_taps(layer_count(model))):
-            raise ValueError(f"This {type(model).__name__} cannot verify DFlash's drafts: train retrieval instead.")
-        sizes: dict[str, Any] = {key: getattr(self, key) or value for key, value in DFLASH_DEFAULTS.items()}
-        return partial(DistilDFlash, **sizes)
+        target, (recipe, names) = ModelRunner.of(model), _NETWORKS[self.method]
+        if target.warm_up(timed=False) or not target.returns_hidden_states(recipe.taps_in(model)):
+            raise ValueError(f"This {type(model).__name__} cannot verify a network's drafts: train retrieval instead.")
+        return partial(recipe, **{name: getattr(self, name) or NETWORK_DEFAULTS[name] for name in names})
 
     def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
         exit_layer = choose_exit_layer(model, self.exit_layer)
@@ -137,7 +164,7 @@ class TrainingRequest:
 
     def command(self, model: str, output: Path, data: Any, minutes: float | None) -> str:
         words = ["hf-specgen", "train", self.method, "--model", model or "MODEL", "--output", output.resolve().name]
-        own = {name: getattr(self, name) for name in _OWN_OPTIONS.get(self.method, ()) if self._is_given(name)}
+        own = {name: getattr(self, name) for name in _OWN_OPTIONS[self.method] if self._is_given(name)}
         values = {"data": data, "minutes": minutes, "tokens": self.tokens, **own, "seed": self.seed or None}
         for name, value in values.items():
             if value is not None:
@@ -146,8 +173,10 @@ class TrainingRequest:
         return shlex.join(words)
 
 
-def public_name(source: str | os.PathLike[str]) -> str:
+def public_name(source: Any) -> str:
     """The name without its parent folders, which could reveal a user name in a published model card."""
+    if not isinstance(source, str | os.PathLike):
+        return "DATA"
     path = Path(source).expanduser()
     return path.absolute().name if path.exists() else os.fspath(source)
 

@@ -34,9 +34,10 @@ class RotatedAdam(torch.optim.Optimizer):
         if rotates:
             _follow_axes(state, gradient)
             gradient = gradient @ state["axes"]
-        mean = state["mean"].lerp_(gradient, 1 - fast) / (1 - fast ** state["step"])
-        square = state["square"].lerp_(gradient.square(), 1 - slow) / (1 - slow ** state["step"])
-        direction = mean / (square.sqrt() + 1e-8)
+        mean = state["mean"].lerp_(gradient, 1 - fast)
+        square = state["square"].mul_(slow).addcmul_(gradient, gradient, value=1 - slow)
+        unbiased = (1 - fast ** state["step"]) / (1 - slow ** state["step"]) ** 0.5
+        direction = mean / square.sqrt().add_(1e-9).mul_(unbiased)
         if rotates:
             direction = direction @ state["axes"].T
         return direction.T if by_outputs else direction

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -20,6 +20,7 @@ from accelerate.state import AcceleratorState, is_initialized
 from ..api.tasks import reward_name
 from ..checkpoints import TargetIdentity, check_destination
 from ..drafters.echo import LAYERSKIP_MARK
+from ..hf.config import position_limit
 from ..hf.placement import generating_model
 from ..hf.pretrained import load_model, load_tokenizer
 from ..utils.data import Example, read_examples
@@ -27,9 +28,11 @@ from .checkpoint import RUN_MARK, TrainingCheckpoint
 from .corpus import Corpus, gather_texts, weights_digest
 from .ensemble_request import checked_goal, ensemble_recipe
 from .job import Job
+from .precision import has_fast_bfloat16
 from .recipe import Recipe
-from .request import DEFAULT_TOKENS, MakeRecipe, TrainingRequest, public_name
-from .trainer import fit
+from .request import DEFAULT_TOKENS, MAX_LENGTH, WRITTEN_ANSWER_TOKENS, MakeRecipe, TrainingRequest, public_name
+from .trackers import LOGS, checked_trackers, tracked
+from .trainer import evaluate, fit
 from .tuned_model import check_can_save
 
 logger = logging.getLogger(__name__)
@@ -41,7 +44,7 @@ def train(
     output: str | os.PathLike[str],
     *,
     tokenizer: Any = None,
-    data: str | os.PathLike[str] | None = None,
+    data: Any = None,
     minutes: float | None = None,
     tokens: int | None = None,
     exit_layer: int | None = None,
@@ -57,29 +60,42 @@ def train(
     acceptance: float | None = None,
     divergence: float | None = None,
     answer_tokens: int | None = None,
+    draft_steps: int | None = None,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    epochs: float | None = None,
+    max_length: int | None = None,
+    report_to: str | Sequence[str] | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> dict[str, dict[str, float]]:
     """Train a drafter for `model` and save it in `output`. The same call resumes a run that was killed.
 
     Args:
-        method: `"retrieval"`, `"echo"`, `"dflash"`, `"dels"` for a local head, or `"diversed"` for an ensemble head.
+        method: `"retrieval"`, `"echo"`, `"dflash"`, `"eagle3"`, `"dels"` for a local head, or `"diversed"` for an
+            ensemble head.
         model: A loaded model, which is not changed; or its folder or Hub id.
         output: The folder for the drafter or, with `layerskip`, for the tuned model.
         tokenizer: By default, the one saved with the model.
-        data: A file or a `datasets` id. Without one, the model writes its own text.
+        data: A file, a data set's id, a `datasets.Dataset` or a list of records. Without it, the model writes
+            its own text.
         minutes: A time limit. It is divided among the stages, each of which runs at least one batch.
         tokens: How much text to use.
         exit_layer: For echo, how many layers run before the early exit.
         layerskip: For echo, fine-tune the model itself, with LoRA or, if `full` is set, in all its weights.
-        layers, block_size, draft_vocabulary: For dflash, its sizes.
+        layers, block_size, draft_vocabulary: For dflash, its sizes. The last is also for eagle3.
+        draft_steps: For eagle3, how many drafts in a row it is trained on.
         head: For dels, `"gru"` or `"markov"`.
         dflash: For dels, a DFlash drafter to tune alpha and beta with, once the head is trained.
         drafter: For diversed, the `source` of the drafter whose drafts the head will weigh.
         reward: For diversed, `"exact"`, `"rouge"`, or a function of the model's text and the answer in `data`.
         acceptance: With a reward, the weight of the acceptance rate, which is added to the reward.
         divergence: Without a reward, the limit on the mixture's KL divergence from the model, in nats per token.
-        answer_tokens: For diversed, the most tokens in an answer.
+        answer_tokens: The most tokens in an answer that the model writes.
+        lr, epochs: The peak learning rate, and the number of passes over the text. Each recipe has its defaults.
+        batch_size: The texts in one step, over all processes. Gradients are accumulated if they are many.
+        max_length: The most tokens in a text.
+        report_to: One or more of accelerate's trackers, such as `"tensorboard"` or `"wandb"`.
         overwrite: Replace what `output` holds.
 
     Returns:
@@ -105,6 +121,11 @@ def train(
         acceptance=acceptance,
         divergence=divergence,
         answer_tokens=answer_tokens,
+        draft_steps=draft_steps,
+        lr=lr,
+        batch_size=batch_size,
+        epochs=epochs,
+        max_length=max_length,
     )
     ensemble = None
     if method == "diversed":
@@ -112,11 +133,18 @@ def train(
         ensemble = partial(ensemble_recipe, source=drafter, goal=goal)
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise ValueError(f"`minutes` must be a number above 0, or None for no limit, not {minutes!r}.")
+    trackers = checked_trackers(report_to)
     _check_output(folder, model, request, overwrite)
     examples = None if data is None else read_examples(data)
     with torch.inference_mode(False), _accelerate_left_as_found():
-        model, accelerator = _placed(model, request.layerskip)
-        job = Job(model, _own_tokenizer(model, tokenizer), accelerator, folder, tokens, seed, minutes, started)
+        model, accelerator = _placed(model, request.layerskip, trackers, folder)
+        if batch_size and batch_size % (processes := accelerator.num_processes):
+            raise ValueError(f"The {processes} processes share `batch_size`: make it a multiple of {processes}.")
+        lengths = min(max_length or MAX_LENGTH, position_limit(model)), answer_tokens or WRITTEN_ANSWER_TOKENS
+        tokenizer = _own_tokenizer(model, tokenizer)
+        job = Job(
+            model, tokenizer, accelerator, folder, tokens, seed, minutes, started, *lengths, lr, batch_size, epochs
+        )
         figures = _run(job, request, ensemble, data, examples, overwrite)
         if layerskip and accelerator.is_main_process:
             logger.warning(
@@ -136,7 +164,8 @@ def _run(
 ) -> dict[str, dict[str, float]]:
     model = job.model
     identity, saved_dtype = TargetIdentity.of(model), model.dtype
-    if model.device.type == "cpu" and model.dtype != torch.float32:  # 16-bit gradients are far slower there
+    is_fast = model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and has_fast_bfloat16(model.device))
+    if model.device.type == "cpu" and not is_fast:
         model = copy.deepcopy(model).float()
         job = replace(job, model=model)
     with _frozen(model):
@@ -148,14 +177,16 @@ def _run(
                 job.on_main(lambda: check_can_save(job, saved_dtype))
             recipe = make_recipe(job, examples)
         except (ValueError, FileExistsError):  # the request cannot be met, so its checkpoint must not block another
-            if job.accelerator.is_main_process and not job.checkpoint.trainer_state.exists():
+            if job.accelerator.is_main_process and not job.checkpoint.has_trained:
                 job.checkpoint.drop()
             raise
-        before = job.on_main(lambda: recipe.evaluate(is_trained=False))
-        fit(job, recipe)
+        with tracked(job, asdict(request)):
+            before = evaluate(job, recipe, is_trained=False)
+            fit(job, recipe)
+            after = evaluate(job, recipe, is_trained=True)
+            job.accelerator.log({f"held-out {name}": value for name, value in after.items()}, step=recipe.steps)
 
         def finish() -> dict[str, dict[str, float]]:
-            after = recipe.evaluate(is_trained=True)
             figures = {name: {"before": before[name], "after": after[name]} for name in after}
             training = {
                 "command": request.command(identity.name, job.output, data, job.minutes),
@@ -196,7 +227,7 @@ def _check_output(folder: Path, model: Any, request: TrainingRequest, overwrite:
     check_destination(folder, overwrite, LAYERSKIP_MARK if request.layerskip else None)
 
 
-def _placed(model: Any, has_idle_parameters: bool) -> tuple[Any, Accelerator]:
+def _placed(model: Any, has_idle_parameters: bool, trackers: Any, output: Path) -> tuple[Any, Accelerator]:
     """A model that is already loaded stays on its device. One given by name is loaded onto this process's device."""
     is_name = isinstance(model, str | os.PathLike)
     loaded = load_model(model) if is_name else generating_model(model)
@@ -207,6 +238,8 @@ def _placed(model: Any, has_idle_parameters: bool) -> tuple[Any, Accelerator]:
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available() if is_name else loaded.device.type == "cpu",
         device_placement=False,
+        log_with=trackers or None,
+        project_dir=output / LOGS,
         kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_idle_parameters)],
     )
     return (loaded.to(accelerator.device) if is_name else loaded), accelerator

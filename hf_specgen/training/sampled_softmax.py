@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-ALWAYS_SCORED, RANDOM_TOKENS = 256, 768
+ALWAYS_SCORED, RANDOM_TOKENS = 256, 512
 
 
 class SampledSoftmax:
@@ -21,6 +21,7 @@ class SampledSoftmax:
         stands_for = torch.zeros(len(self.covered))
         stands_for[torch.cat([needed.flatten(), self._always])] = 1
         rest = (self.covered & (stands_for == 0)).nonzero()[:, 0]
-        stands_for[rest[torch.randperm(len(rest))[:RANDOM_TOKENS]]] = max(len(rest) / RANDOM_TOKENS, 1)
+        count = RANDOM_TOKENS + (len(rest) - int(self.covered.sum())) % 256  # a round total, as in padding.py
+        stands_for[rest[torch.randperm(len(rest))[:count]]] = max(len(rest) / count, 1)
         tokens = (stands_for * self.covered).nonzero()[:, 0]
         return tokens, stands_for[tokens].log()

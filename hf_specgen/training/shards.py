@@ -48,6 +48,10 @@ def mark_last(folder: Path, index: int) -> None:
     write_atomically(_path(folder, index).with_suffix(".last"), b"")
 
 
+def joined(parts: list[Shard]) -> Shard:
+    return {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
+
+
 def write_shard(path: Path, shard: Shard) -> None:
     write_atomically(path, safetensors.torch.save({**shard, _CHECKSUM: torch.tensor(checksum(shard))}))
 

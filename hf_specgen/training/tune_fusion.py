@@ -1,65 +1,72 @@
-"""Alpha and beta for one DFlash drafter and one local head, chosen on held-out text."""
+"""Alpha and beta for each position, for one DFlash drafter and one local head, chosen on held-out text."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..drafters.dels.fusion import DEFAULT_WEIGHT
+from ..drafters.dels.fusion import DEFAULT_WEIGHT, SHORTLIST
 from ..networks.dflash import DFlash
 from ..networks.local_head import LocalHead, log_prior
-from ..networks.shared_embeddings import share_embeddings
-from .block_texts import BlockTexts, tokens_per_pass
+from ..networks.shared_embeddings import SharedEmbeddings, share_embeddings
+from ..runner.exits import Exits
+from .anchors import Anchors, chain_tokens, read_features
+from .recipe import ReadText
+from .texts import Text
 
 WEIGHTS = [round(0.1 * step, 1) for step in range(13)]
-SHORTLIST = 64
-TOGETHER = 32
+MOST_TEXTS = 200
 
 
 @torch.no_grad()
 def tune_fusion(
-    model: Any, held: BlockTexts, network: DFlash, head: LocalHead, counts: Tensor
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """The alpha and beta that give the longest accepted chains on held-out text, and figures for the model card."""
-    blocks = [
-        _shortlists(held, index, part, network, head, counts, model)
-        for index, anchors in held.answers()
-        for part in anchors.split(TOGETHER)
-    ]
-    if not blocks or network.config.drafts < 2:
+    model: Any, held_out: Sequence[Text], network: DFlash, head: LocalHead, counts: Tensor
+) -> tuple[dict[str, list[float]], dict[str, Any]]:
+    """The alpha and beta that give the longest accepted chains, and figures for the model card."""
+    if (drafts := network.config.drafts) < 2:
         return {}, {}
-    long, short, prior, is_right = (torch.cat(part) for part in zip(*blocks, strict=True))
+    exits, shared = Exits(model), share_embeddings(model)
+    rows, prior = head.output_rows(shared), log_prior(counts).to(exits.device)
+    blocks = [
+        _shortlists(anchors, network, head, shared, rows, prior)
+        for text in held_out[:MOST_TEXTS]
+        for anchors in Anchors.all_of(ReadText(text, *read_features(exits, [text], network.config.taps)), drafts)
+    ]
+    terms = [torch.cat(part) for part in zip(*blocks, strict=True)]
 
-    def chain(alpha: float, beta: float) -> float:
-        best = (long + alpha * short - beta * prior).argmax(dim=-1, keepdim=True)
-        return tokens_per_pass(is_right.gather(-1, best)[..., 0])
+    def hits(alpha: float, beta: float) -> Tensor:
+        long, short, prior, is_right = terms
+        return is_right.gather(-1, (long + alpha * short - beta * prior).argmax(dim=-1, keepdim=True))[..., 0]
 
-    lengths = {pair: chain(*pair) for pair in product(WEIGHTS, WEIGHTS) if pair[1] <= pair[0]}
-    alpha, beta = max(lengths, key=lengths.__getitem__)
-    name = "tokens per pass of a chain, at alpha {} and beta {}"
+    tried = {pair: hits(*pair) for pair in product(WEIGHTS, WEIGHTS) if pair[1] <= pair[0]}
+    tuned, pairs = tried[0, 0].clone(), []
+    for draft in range(1, drafts):  # each position is tuned on the chains that reach it
+        reaches = tuned[:, :draft].all(dim=1)
+        # The other chains count a little, since few reach a late position.
+        scores = {pair: float((one[:, draft] * (reaches + 0.1)).sum()) for pair, one in tried.items()}
+        pairs.append(max(scores, key=scores.__getitem__))
+        tuned[:, draft] = tried[pairs[-1]][:, draft]
+    before = chain_tokens(tried[0, 0]).mean().item()
+    results = {f"at alpha and beta {DEFAULT_WEIGHT}": tried[DEFAULT_WEIGHT, DEFAULT_WEIGHT], "tuned": tuned}
     figures = {
-        name.format(*pair): {"before": lengths[0, 0], "after": lengths[pair]}
-        for pair in ((DEFAULT_WEIGHT, DEFAULT_WEIGHT), (alpha, beta))
+        f"tokens per pass of a chain, {name}": {"before": before, "after": chain_tokens(one).mean().item()}
+        for name, one in results.items()
     }
-    return {"alpha": alpha, "beta": beta}, figures
+    return {"alpha": [alpha for alpha, _ in pairs], "beta": [beta for _, beta in pairs]}, figures
 
 
 def _shortlists(
-    held: BlockTexts, index: int, anchors: Tensor, network: DFlash, head: LocalHead, counts: Tensor, model: Any
+    text: Anchors, network: DFlash, head: LocalHead, shared: SharedEmbeddings, rows: Tensor, prior: Tensor
 ) -> list[Tensor]:
     """The three terms of the fusion, and whether a candidate is the text's token, each [blocks, drafts, candidates]."""
-    shared, tokens = share_embeddings(model), network.draft_tokens()
-    output = network.head(shared)
-    long = output(network([held.blocks(network, index, anchors)], shared).to(output.weight)).float()
-    rows, within_text = held.places(index, anchors, network.config.drafts)
-    text = held.tokens[rows + 1].where(within_text, -1).to(long.device)
+    states = network([text.blocks(network, text.features.to(network.fc.weight))], shared)
+    logits, tokens = network.logits(states, network.head(shared)).float(), network.draft_tokens()
+    long, listed = logits.topk(min(SHORTLIST, logits.shape[-1]))
+    listed = listed if tokens is None else tokens[listed]
     # A draft matters only if all earlier drafts were right, so the head can read the true text as its input.
-    short, prior = torch.zeros_like(long), torch.zeros_like(long)
-    if text.shape[1] > 1:
-        short[:, 1:] = head.features(head(head.embed(text[:, :-1], shared))) @ head.output_rows(shared, tokens).T
-        prior[:, 1:] = log_prior(counts).to(long.device)[slice(None) if tokens is None else tokens]
-    count = min(SHORTLIST, long.shape[-1])
-    listed = torch.cat([(long + share * (short - prior / 2)).topk(count).indices for share in (0, 1)], dim=-1)
-    is_right = (listed if tokens is None else tokens[listed]) == text[..., None]
-    return [*(term.gather(-1, listed) for term in (long, short, prior)), is_right]
+    features = head.features(head(head.embed(text.labels[:, :-1], shared)))
+    short, priors = torch.zeros_like(long), torch.zeros_like(long)
+    short[:, 1:], priors[:, 1:] = (rows[listed[:, 1:]] @ features[..., None])[..., 0], prior[listed[:, 1:]]
+    return [long, short, priors, listed == text.labels[..., None]]

@@ -16,6 +16,7 @@ from ...networks.shared_embeddings import SharedEmbeddings, share_embeddings
 from ...utils.pickles import restore_attributes
 
 DEFAULT_WEIGHT = 0.3
+SHORTLIST = 64  # in drafting, the head scores only so many of DFlash's likeliest tokens for a position
 WINDOW = 15  # the most tokens that the published heads have read in a row
 Schedule = float | Sequence[float]
 

@@ -33,11 +33,13 @@ class Example:
         return tuple(text for role, text in self.messages if role == "user") or (self.text,)
 
 
-def read_examples(source: str | os.PathLike[str]) -> list[Example]:
+def read_examples(data: Any) -> list[Example]:
+    """From a file, a data set's id, a `datasets.Dataset` or a list of records."""
+    source = data if isinstance(data, str | os.PathLike) else "`data`"
     examples: list[Example] = []
     ignored: set[str] = set()
     try:
-        for place, record in read_records(source):
+        for place, record in read_records(data):
             try:
                 check_limits(record)
                 if example := _example(_as_object(record), len(examples) + 1, place, ignored):

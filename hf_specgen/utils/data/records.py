@@ -3,12 +3,15 @@
 import logging
 import os
 import re
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from .fields import MAIN, Records
 from .headers import as_header
 from .hub import read_dataset
 from .json_files import read_json
+from .limits import MOST_ROWS
 from .tables import read_table
 from .text_files import FENCE, read_text
 
@@ -20,7 +23,9 @@ _REMEDIES = {
 }
 
 
-def read_records(source: str | os.PathLike[str]) -> Records:
+def read_records(source: Any) -> Records:
+    if not isinstance(source, str | os.PathLike):
+        return _in_memory(source)
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     readers = {".txt": _read_lines, ".csv": read_table, ".tsv": read_table}
@@ -36,6 +41,15 @@ def read_records(source: str | os.PathLike[str]) -> Records:
     if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[^:]*){0,2}", source) and suffix != ".parquet":
         return read_dataset(*source.split(":"))
     raise FileNotFoundError(f"There is no file {str(source)!r}: check the path, or give a data set as 'owner/name'.")
+
+
+def _in_memory(data: Any) -> Records:
+    if isinstance(data, dict) and hasattr(data, "cast_column"):
+        raise ValueError(f"`data` holds the splits {', '.join(map(str, data))}: pass one of them, as in data['train'].")
+    if not isinstance(data, list | tuple) and not hasattr(data, "cast_column"):  # which all kinds of data sets have
+        raise TypeError(f"`data` must be a file, a data set or a list of records, not a {type(data).__name__}.")
+    rows = data if isinstance(data, list | tuple) else islice(data.with_format(None), MOST_ROWS)
+    return ((f"`data`, item {number}", row) for number, row in enumerate(rows))
 
 
 def _read_lines(path: Path, text: str) -> Records:
