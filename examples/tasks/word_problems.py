@@ -34,12 +34,44 @@ def shares(name: str, things: str, rng: random.Random) -> Problem:
     return f"{name} splits {friends * each} {things} among {friends} friends. How many does each get?", each
 
 
-# Each file's size and kinds. The last holds a kind that training never sees.
-FILES = {"held_out": (200, [gain, loss, boxes]), "training": (1000, [gain, loss, boxes]), "sharing": (96, [shares])}
+def ages(name: str, things: str, rng: random.Random) -> Problem:
+    age, years = rng.randint(6, 45), rng.randint(2, 15)
+    return f"{name} is {age} years old. How old will {name} be in {years} years?", age + years
+
+
+def prices(name: str, things: str, rng: random.Random) -> Problem:
+    price, count = rng.randint(2, 12), rng.randint(2, 9)
+    return f"A ticket costs {price} dollars. How much does {name} pay for {count} tickets?", price * count
+
+
+def pages(name: str, things: str, rng: random.Random) -> Problem:
+    read, left = rng.randint(5, 30), rng.randint(5, 40)
+    return f"A story has {read + left} pages, and {name} has read {read}. How many pages remain?", left
+
+
+def walks(name: str, things: str, rng: random.Random) -> Problem:
+    first, second = rng.randint(2, 25), rng.randint(2, 25)
+    return f"{name} walked {first} km on Monday and {second} km on Tuesday. How far is that in all?", first + second
+
+
+def compares(name: str, things: str, rng: random.Random) -> Problem:
+    fewer, more = rng.randint(3, 25), rng.randint(2, 15)
+    return f"{name} has {fewer + more} {things}, and a friend has {fewer}. How many more does {name} have?", more
+
+
+# Each file's size and kinds. The last two hold kinds that training never sees.
+FILES = {
+    "held_out": (200, [gain, loss, boxes]),
+    "training": (1000, [gain, loss, boxes]),
+    "sharing": (96, [shares]),
+    "unseen": (500, [ages, prices, pages, walks, compares]),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Write training.jsonl, held_out.jsonl and sharing.jsonl.")
+    parser = argparse.ArgumentParser(
+        description="Write training.jsonl, held_out.jsonl, sharing.jsonl and unseen.jsonl."
+    )
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     if taken := [path for name in FILES if (path := folder / f"{name}.jsonl").exists()]:

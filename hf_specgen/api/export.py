@@ -1,4 +1,4 @@
-"""A DFlash drafter in the speculators format, which vLLM serves."""
+"""A DFlash or EAGLE-3 drafter in the speculators format, which vLLM serves."""
 
 import json
 import os
@@ -10,24 +10,27 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import check_destination
-from ..drafters.base import Drafter
 from ..drafters.dflash import DFlashDrafter
+from ..drafters.eagle3 import Eagle3Drafter
 from ..networks.dflash import DFlashConfig
+from ..networks.eagle3 import Eagle3Config
+from ..networks.layers import LayerConfig
 from ..utils.staging import write_all_atomically
 from ..utils.version import __version__
 
 EXPORT_MARK = "hf_specgen_version"
 SPECULATORS_VERSION = "0.9.0"  # the release that the tests load it with
+EAGLE3_CHAIN = 3
 
 
-def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: bool) -> None:
-    if type(drafter) is not DFlashDrafter:
+def export_drafter(drafter: Any, model: Any, folder: Path, overwrite: bool) -> None:
+    if type(drafter) not in (DFlashDrafter, Eagle3Drafter):
         raise ValueError(
-            "Only a DFlash drafter can be exported: the speculators format has no place for tables or a local head, "
-            "and vLLM reads the other kinds as they are published."
+            "Only a DFlash drafter or an EAGLE-3 drafter can be exported: the speculators format has no place for "
+            "tables or a local head, and vLLM reads the other kinds as they are published."
         )
     network, shared = drafter.modules.network, drafter.shared
-    config = _config(network.config, model)
+    config = _config(drafter, model)
     if drafter.modules.head.bias is not None or (
         network.vocabulary.scaled_embedding and not network.vocabulary.own_embedding and shared.embedding_scale != 1
     ):
@@ -41,24 +44,20 @@ def export_drafter(drafter: Drafter[Any], model: Any, folder: Path, overwrite: b
     write_all_atomically(folder, files)
 
 
-def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
+def _config(drafter: Any, model: Any) -> dict[str, Any]:
     """The exported config. It sets every key, because speculators and vLLM have different defaults for some."""
-    windows = set(own.windows) - {None}
-    if windows and (len(windows) > 1 or not own.windows_from_anchor or (own.causal_windows and None in own.windows)):
-        raise _inexpressible("this kind of sliding window")
-    scales = (own.vocabulary.embedding_scale, own.vocabulary.logit_scale, own.vocabulary.logit_cap)
-    if scales != (1, 1, None) or own.causal_full or own.own_mask or own.conv_size or own.layer.is_gemma:
-        raise _inexpressible("this variant of DFlash")
-    layer, name, dtype = own.layer, model.name_or_path, str(model.dtype).removeprefix("torch.")
-    proposal = {"proposal_type": "greedy", "speculative_tokens": own.drafts, "verifier_accept_k": 1}
+    own, name = drafter.modules.network.config, model.name_or_path
+    if (own.vocabulary.embedding_scale, own.vocabulary.logit_scale, own.vocabulary.logit_cap) != (1, 1, None):
+        raise _inexpressible("scaled embeddings or logits")
+    proposal = {"proposal_type": "greedy", "speculative_tokens": speculative_tokens(drafter), "verifier_accept_k": 1}
     return {
-        "architectures": ["DFlashDraftModel"],
-        "speculators_model_type": "dflash",
+        **(_dflash(own) if isinstance(own, DFlashConfig) else _eagle3(own)),
+        "speculators_model_type": drafter.method,
         "speculators_version": SPECULATORS_VERSION,
         EXPORT_MARK: __version__,
-        "dtype": dtype,
+        "dtype": str(model.dtype).removeprefix("torch."),
         "speculators_config": {
-            "algorithm": "dflash",
+            "algorithm": drafter.method,
             "default_proposal_method": "greedy",
             "proposal_methods": [{**proposal, "accept_tolerance": 0.0}],
             "verifier": {
@@ -66,31 +65,60 @@ def _config(own: DFlashConfig, model: Any) -> dict[str, Any]:
                 "architectures": model.config.architectures or [type(model).__name__],
             },
         },
+        "draft_vocab_size": own.vocabulary.draft_size or own.vocabulary.size,
+        "tie_word_embeddings": False,
+    }
+
+
+def speculative_tokens(drafter: Any) -> int:
+    """The length of the chain that vLLM should draft."""
+    return drafter.max_depth if isinstance(drafter, DFlashDrafter) else EAGLE3_CHAIN
+
+
+def _dflash(own: DFlashConfig) -> dict[str, Any]:
+    windows = set(own.windows) - {None}
+    if windows and (len(windows) > 1 or not own.windows_from_anchor or (own.causal_windows and None in own.windows)):
+        raise _inexpressible("this kind of sliding window")
+    if own.causal_full or own.own_mask or own.conv_size or own.layer.is_gemma:
+        raise _inexpressible("this variant of DFlash")
+    return {
+        "architectures": ["DFlashDraftModel"],
         "aux_hidden_state_layer_ids": own.taps,
         "block_size": own.block_size,
         "mask_token_id": own.mask_token,
         "sample_from_anchor": own.shifted,
         # vLLM applies this to full layers too, so False would have them served causally.
         "sliding_window_non_causal": not (windows and own.causal_windows),
-        "draft_vocab_size": own.vocabulary.draft_size or own.vocabulary.size,
-        "target_hidden_size": layer.hidden_size,
+        "target_hidden_size": own.layer.hidden_size,
+        "transformer_layer_config": _layers(own.layer, own.vocabulary.size, own.windows),
+    }
+
+
+def _eagle3(own: Eagle3Config) -> dict[str, Any]:
+    switches = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "eagle_aux_hidden_state_layer_ids": own.taps,
+        "embed_requires_grad": False,
+        **{name: getattr(own, name) for name in switches},
+        "target_hidden_size": own.target_width,
+        "transformer_layer_config": _layers(own.layer, own.vocabulary.size, [own.window]),
+    }
+
+
+def _layers(layer: LayerConfig, vocabulary_size: int, windows: list[int | None]) -> dict[str, Any]:
+    window = next((one for one in windows if one is not None), None)
+    return {
+        "model_type": "qwen3" if layer.head_norms else "llama",
+        "vocab_size": vocabulary_size,
+        **{key: one for key, one in vars(layer).items() if key not in ("head_norms", "is_gemma", "keys_as_values")},
+        "rope_theta": layer.rope_parameters["rope_theta"],  # for readers on Transformers 4
+        "hidden_act": "silu",
+        "num_hidden_layers": len(windows),
+        "layer_types": ["full_attention" if one is None else "sliding_attention" for one in windows],
+        "use_sliding_window": window is not None,
+        "sliding_window": window,
         "tie_word_embeddings": False,
-        "transformer_layer_config": {
-            "model_type": "qwen3",
-            "vocab_size": own.vocabulary.size,
-            **{
-                key: value
-                for key, value in vars(layer).items()
-                if key not in ("head_norms", "is_gemma", "keys_as_values")
-            },
-            "rope_theta": layer.rope_parameters["rope_theta"],  # for readers on Transformers 4
-            "hidden_act": "silu",
-            "num_hidden_layers": len(own.windows),
-            "layer_types": ["full_attention" if window is None else "sliding_attention" for window in own.windows],
-            "use_sliding_window": bool(windows),
-            "sliding_window": next(iter(windows), None),
-            "tie_word_embeddings": False,
-        },
     }
 
 

@@ -11,7 +11,8 @@ from huggingface_hub.utils import tqdm
 from ..api.tasks import Attempt, Problem, Reward, attempt
 from ..core.stats import Totals
 from ..verifiers import EnsembleVerifier
-from ..verifiers.diversed.verifier import Mixing, total_variation
+from ..verifiers.diversed.mixture import total_variation
+from ..verifiers.diversed.verifier import Mixing
 
 LOSSLESS, HEAD, EQUAL = "lossless", "learned head", "fixed, as the head"
 
@@ -43,10 +44,12 @@ class Setting:
         return self.summed_acceptance / self.mixed if self.mixed else 0.0
 
 
-def settings_for(weights: Sequence[float], head: EnsembleVerifier | None) -> list[Setting]:
-    fixed = [Setting(f"fixed {weight:g}", EnsembleVerifier(weight)) for weight in dict.fromkeys(weights) if weight != 1]
-    learned = [] if head is None else [Setting(HEAD, head), Setting(EQUAL, EnsembleVerifier(1))]
-    return [Setting(LOSSLESS, EnsembleVerifier(1)), *fixed, *learned]
+def settings_for(weights: Sequence[float], head: EnsembleVerifier | None, limits: Sequence[float]) -> list[Setting]:
+    settings = [Setting(f"fixed {one:g}", EnsembleVerifier(one)) for one in dict.fromkeys(weights) if one != 1]
+    settings += [Setting(f"limit {one:g}", EnsembleVerifier(max_divergence=one)) for one in dict.fromkeys(limits)]
+    if head is not None:
+        settings += [Setting(HEAD, head), Setting(EQUAL, EnsembleVerifier(1))]
+    return [Setting(LOSSLESS, EnsembleVerifier(1)), *settings]
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,11 @@ def build_quality_report(compared: Sequence[Setting], settings: dict[str, Any], 
 
 def _summary(setting: Setting) -> dict[str, Any]:
     rewards, tokens, passes = np.array(setting.attempts, dtype=float).T
+    is_fixed = setting.verifier.weight is not None and setting.verifier.max_divergence is None
     is_pass_or_fail = set(rewards) <= {0.0, 1.0}
     return {
         "lossless": setting.totals.lossless,
-        "weight": setting.mean_weight if setting.verifier.weight is None else setting.verifier.weight,
+        "weight": setting.verifier.weight if is_fixed else setting.mean_weight,
         "problems": len(rewards),
         "reward": rewards.mean(),
         "reward_interval": wilson(rewards.sum(), len(rewards))

@@ -17,13 +17,14 @@ from .results import check_outputs, described, show
 
 WEIGHTS = (0.75, 0.5, 0.25)
 BUDGET = 8
-_OWN = ("weights", "ensemble_head")
+_OWN = ("weights", "ensemble_head", "max_divergences")
 _SPEED_ONLY = ("methods", "exit_layer", "prompt_tokens", "llama_cpp")
 
 
 def add_arguments(add: Callable[..., Any]) -> None:
     add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="scores the answers to --prompts")
     add("--weights", type=float, nargs="*", metavar="W", help="fixed weights to try (default: 0.75 0.5 0.25)")
+    add("--max-divergences", type=float, nargs="+", metavar="D", help="limits to try, in nats per token")
     add("--ensemble-head", metavar="SOURCE", help="adds a learned head, and the fixed weight that accepts as much")
 
 
@@ -36,7 +37,9 @@ def run(options: argparse.Namespace) -> int:
     _check(options)
     reward = resolve_reward(options.reward)
     head = None if options.ensemble_head is None else EnsembleVerifier.from_pretrained(options.ensemble_head)
-    compared = settings_for(WEIGHTS if options.weights is None else options.weights, head)
+    compared = settings_for(
+        WEIGHTS if options.weights is None else options.weights, head, options.max_divergences or ()
+    )
     source = drafter_arguments(options.drafter[0] if options.drafter else [options.draft_model])
     # The budget is fixed, because an automatic one follows timing noise, and lossy text depends on the budget.
     arguments = drafter_options(options) | {"budget": options.budget or BUDGET, "remember": not options.forget} | source

@@ -96,9 +96,14 @@ class DraftState(ABC):
     def __init__(self, request: DraftRequest) -> None:
         self.request, self.tokens = request, list(request.prompt)
         self.predicted: dict[TokenPath, TopK] = {}  # the network's answers in this round
+        self.network_seconds = 0.0  # its share of the time that those took
         self.min_prob = 0.0  # below which no draft was worth scoring, the last time that drafts were asked for
         self.with_kernels: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # see `Batch.with_kernels`
         self.place: tuple[Batch, int] | None = None  # the target's batch, and this sequence's key in it
+
+    def wants_network(self, budget: DraftBudget) -> bool:
+        """Whether its network should run in the round that starts now."""
+        return self.max_depth > 0
 
     def paths_per_step(self, budget: DraftBudget) -> int:
         """How many paths are worth giving to the network at once."""
@@ -115,7 +120,7 @@ class DraftState(ABC):
     def observe(self, result: VerifyResult) -> None:
         self.learn(result)
         self.tokens += result.tokens
-        self.predicted = {}
+        self.predicted, self.network_seconds = {}, 0.0
 
     def close(self) -> None:
         """Called when the sequence has ended."""

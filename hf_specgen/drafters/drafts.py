@@ -32,9 +32,10 @@ class LikeliestDraft:
             budget = replace(budget, branches=False)
         self.state, self._budget = state, budget
         state.min_prob = budget.min_probs[0] if budget.min_probs else 0.0
+        self._max_depth = state.max_depth if state.wants_network(budget) else 0
         # A network cannot go on after nodes that it has not seen, so it runs through a few sure ones too.
-        asks_always = state.max_depth > 0 and budget.guide is not None and budget.guide.sure_length < SKIPPED_RUN
-        width = state.paths_per_step(budget) if budget.branches else 1
+        asks_always = self._max_depth > 0 and budget.guide is not None and budget.guide.sure_length < SKIPPED_RUN
+        width = state.paths_per_step(budget) if budget.branches and self._max_depth else 1
         self._search = BestFirst(state.tokens[-1], budget, width, asks_always)
         self._find_open_nodes()
 
@@ -47,9 +48,9 @@ class LikeliestDraft:
         search, state = self._search, self.state
         self.paths: list[TokenPath] = []
         self.expected_tokens = 0.0
-        for node in search.frontier if state.max_depth else ():
+        for node in search.frontier if self._max_depth else ():
             path = search.paths[node]
-            if len(path) < state.max_depth and (not path or path[:-1] in state.predicted):
+            if len(path) < self._max_depth and (not path or path[:-1] in state.predicted):
                 self.paths.append(path)
                 self.expected_tokens += TYPICAL_ACCEPTANCE * search.tree.chances[node]
 

@@ -81,13 +81,15 @@ class Proposer:
         if not (paths := {draft.state: own for draft in drafts if (own := draft.paths)}):
             return {}
         # The scheduler has already decided on a round's first step. That one can cost far more than the others.
-        if [()] in paths.values():
-            return self.drafter.next_logits(paths)
-        if not budget.is_worth(sum(draft.expected_tokens for draft in drafts), self._step_seconds):
+        is_first = [()] in paths.values()
+        if not is_first and not budget.is_worth(sum(draft.expected_tokens for draft in drafts), self._step_seconds):
             return {}
         start = perf_counter()
         outputs = self.drafter.next_logits(paths)
-        self._step_seconds = perf_counter() - start
+        seconds = perf_counter() - start
+        self._step_seconds = self._step_seconds if is_first else seconds
+        for state in paths:
+            state.network_seconds += seconds / len(paths)
         return outputs
 
     def observe(self, key: int, result: VerifyResult) -> None:

@@ -1,6 +1,7 @@
 """DeLS-Spec's local heads (arXiv 2607.07409): tiny language models that read only the draft."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,8 +56,12 @@ class LocalHead(nn.Module):
         """`forward` for one token of each row, [rows, input size], in plain operators that a CUDA graph can hold."""
         if self.config.state_size is None:
             return inputs
-        before = inputs.new_zeros((len(inputs), self.config.state_size)) if before is None else before
-        return torch.gru_cell(inputs, before, *self.prefix_gru.parameters())
+        if before is not None:
+            return torch.gru_cell(inputs, before, *self.prefix_gru.parameters())
+        # From a state of zeros, only the update gate and the candidate matter, so most weights need not be read.
+        weight: Any = self.prefix_gru.weight_ih_l0
+        update, candidate = nn.functional.linear(inputs, weight[self.config.state_size :]).chunk(2, dim=-1)
+        return (-update).sigmoid() * candidate.tanh()
 
     def features(self, states: Tensor) -> Tensor:
         """The low-rank features, [..., rank]. The logits are `features @ output_rows.T`."""

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..api.tasks import Attempt
-from ..verifiers.diversed.mixture import mix
-from ..verifiers.diversed.verifier import Mixing, divergence, total_variation
+from ..verifiers.diversed.mixture import divergence, mix, total_variation
+from ..verifiers.diversed.verifier import Mixing
 from .shards import Shard
 
 # Each token's divergence is stored at these mixture weights, and interpolated linearly in between. The divergence is

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..drafters.dels.fusion import DEFAULT_WEIGHT, SHORTLIST
+from ..drafters.dels.fusion import DEFAULT_WEIGHT
+from ..drafters.dels.shortlist import SHORTLIST
 from ..networks.dflash import DFlash
 from ..networks.local_head import LocalHead, log_prior
 from ..networks.shared_embeddings import SharedEmbeddings, share_embeddings

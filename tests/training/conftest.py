@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from hf_specgen.training import writer
+from hf_specgen.training import run, writer
 
 from ..support.tiny import tiny_model
 
@@ -26,4 +26,5 @@ def model_folder(tmp_path_factory, tokenizer):
 @pytest.fixture(autouse=True)
 def short_texts(monkeypatch):
     monkeypatch.setattr(writer, "PROMPT_TOKENS", 8)
-    monkeypatch.setattr(writer, "ANSWER_TOKENS", 32)
+    monkeypatch.setattr(writer, "LONG_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(run, "WRITTEN_ANSWER_TOKENS", 32)

@@ -14,7 +14,7 @@ import transformers
 from hf_specgen import train
 from hf_specgen.cli import main
 from hf_specgen.hf.pretrained import load_model
-from hf_specgen.training import recipe, run
+from hf_specgen.training import calibration, run, warm_tables
 from hf_specgen.training.checkpoint import CHECKPOINT
 from hf_specgen.training.fit_local_head import FitLocalHead
 from hf_specgen.training.layerskip import LayerSkip
@@ -66,7 +66,7 @@ def damage(path, kind):
 
 @pytest.fixture
 def command(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe, "CALIBRATION_PROMPTS", 1)
+    monkeypatch.setattr(calibration, "CALIBRATION_PROMPTS", 1)
     (data := tmp_path / "texts.txt").write_text("\n".join(f"{n}-{n * n}-{n**9}" for n in range(20, 32)))
     places = ["--model", str(model_folder), "--data", str(data)]
     return lambda output, *words: main(["train", *words, *places, "--output", str(output)])
@@ -117,9 +117,9 @@ def test_a_disk_that_fills_at_any_step_is_named_and_the_run_resumes(command, tmp
 )
 def test_only_the_damaged_part_is_made_again(command, tmp_path, monkeypatch, kinds, name, texts):
     stopped = stopped_before_saving(command, tmp_path / "stopped", WarmTables, "retrieval")
-    (stopped / CHECKPOINT / "trainer.pt").touch()  # once training has started, no new texts are read
+    (stopped / CHECKPOINT / "progress.json").touch()  # once training has started, no new texts are read
     command(tmp_path / "unbroken", "retrieval")
-    reads = count_calls(monkeypatch, WarmTables, "_read")
+    reads = count_calls(monkeypatch, warm_tables, "observations_in")
     for kind in kinds:
         damage((folder := shutil.copytree(stopped, tmp_path / kind)) / CHECKPOINT / name, kind)
         reads.clear()
@@ -131,15 +131,18 @@ def test_work_on_other_texts_is_not_resumed(command, tmp_path, monkeypatch):
     folder = stopped_before_saving(command, tmp_path / "out", WarmTables, "retrieval")
     damage(folder / CHECKPOINT / "texts.safetensors", "empty")
     next((folder / CHECKPOINT).glob("texts-*")).rename(folder / CHECKPOINT / "texts-other")
-    reads = count_calls(monkeypatch, WarmTables, "_read")
+    reads = count_calls(monkeypatch, warm_tables, "observations_in")
     assert (command(folder, "retrieval"), len(reads)) == (0, 11)
 
 
-def test_a_damaged_trainer_state_is_trained_again(command, tmp_path, kinds):
+@pytest.mark.parametrize(
+    "name", ["progress.json", pytest.param("step-*/*.bin", marks=pytest.mark.slow), "step-*/model*"]
+)
+def test_a_damaged_trainer_state_is_trained_again(command, tmp_path, kinds, name):
     stopped = stopped_before_saving(command, tmp_path / "stopped", FitLocalHead, "dels")
     command(tmp_path / "unbroken", "dels")
     for kind in kinds:
-        damage((folder := shutil.copytree(stopped, tmp_path / kind)) / CHECKPOINT / "trainer.pt", kind)
+        damage(next(((folder := shutil.copytree(stopped, tmp_path / kind)) / CHECKPOINT).glob(name)), kind)
         assert command(folder, "dels") == 0
         assert weights(folder) == weights(tmp_path / "unbroken"), kind
 
@@ -170,7 +173,7 @@ def test_a_tuned_model_that_cannot_be_saved_is_not_trained_again(command, tmp_pa
         patch.setattr(transformers.PreTrainedModel, "save_pretrained", full)
         assert command(folder, *LAYERSKIP) == 2
     assert f"hf-specgen: Cannot write '{folder}' (No space left on device)" in capsys.readouterr().err
-    steps = count_calls(monkeypatch, LayerSkip, "forward")
+    steps = count_calls(monkeypatch, LayerSkip, "loss")
     assert (command(folder, *LAYERSKIP), steps) == (0, [])
     assert (folder / "README.md").read_bytes().startswith(mine)
 

@@ -8,9 +8,12 @@ import transformers
 from hf_specgen import load_drafter, train
 from hf_specgen.cli import main
 from hf_specgen.networks.dflash import DFlash
-from hf_specgen.training import distil_dflash, fit_local_head
+from hf_specgen.training import distil_dflash, distil_network, fit_local_head, precision
+from hf_specgen.training.anchors import Anchors
 from hf_specgen.training.sampled_softmax import SampledSoftmax
+from hf_specgen.training.texts import Text
 
+from ..checkpoints.published.reference import draft_logits
 from ..support.tiny import random_prompts
 from .test_runs import count_calls, weights
 
@@ -34,8 +37,7 @@ def model(model_folder):
 def dflash(model_folder, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "dflash"
     if not folder.exists():
-        monkeypatch.setattr(distil_dflash, "EPOCHS", 12)  # so little text makes only 50 steps otherwise
-        sizes = ["--block-size", "4", "--draft-vocabulary", "90", "--tokens", "6000"]
+        sizes = ["--block-size", "4", "--draft-vocabulary", "90", "--tokens", "9000", "--epochs", "8"]
         assert main(["train", "dflash", "--model", str(model_folder), "--output", str(folder), *sizes]) == 0
     return folder
 
@@ -61,22 +63,47 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     assert lengths.count(4) >= 10  # fully accepted blocks; a last slot that guessed at random would give about 3
 
 
+def test_eagle3_learns_its_later_steps_as_it_will_draft_them(model, tmp_path):
+    figures = train("eagle3", model, tmp_path, tokens=9000, epochs=6, draft_steps=3)
+    in_training = figures["tokens per pass of a chain"]["after"]
+    assert figures["loss"]["after"] < figures["loss"]["before"] / 2
+    assert 2 < 0.85 * in_training < tokens_per_pass(model, tmp_path, shape="chain")
+
+
+@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+def test_training_sees_the_logits_that_drafting_does(model, tmp_path, monkeypatch, method):
+    """Training takes all anchors of a text at once, and drafting takes one path at a time, through a KV cache."""
+    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr(distil_network, "in_16_bits", lambda weights: weights)
+    save, recipes = distil_network.DistilNetwork.save, []
+    monkeypatch.setattr(distil_network.DistilNetwork, "save", lambda *given: (recipes.append(given[0]), save(*given)))
+    train(method, model, tmp_path, tokens=100)
+    found = draft_logits(model, load_drafter(model, tmp_path, budget=5, shape="chain"), max_new_tokens=6)
+    assert {len(path) for _, path, _ in found} == {0, 1, 2, 3}
+    for ids, path, logits in found[:8]:
+        tokens, anchor = [*ids[0].tolist(), *path, 0], ids.shape[1] - 1
+        text = Anchors.at(torch.tensor([anchor]), *recipes[0].batch_of([Text(tokens, anchor)]), 4)
+        with torch.no_grad():
+            states = recipes[0]._draft([text])[0][0, len(path)]
+        torch.testing.assert_close(model.lm_head(states), logits, atol=0.05, rtol=0.02)  # stored states have 16 bits
+
+
 @pytest.mark.parametrize("head", ["gru", "markov"])
 def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_path, monkeypatch, head):
-    monkeypatch.setattr(fit_local_head, "EPOCHS", 20)
-    step, passes = fit_local_head.FitLocalHead.forward, count_calls(monkeypatch, DFlash, "forward")
+    step, passes = fit_local_head.FitLocalHead.loss, count_calls(monkeypatch, DFlash, "forward")
     hook = model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
 
-    def alone(recipe):
-        before, loss = len(passes), step(recipe)
+    def alone(recipe, batch):
+        before, loss = len(passes), step(recipe, batch)
         assert len(passes) == before
         return loss
 
-    monkeypatch.setattr(fit_local_head.FitLocalHead, "forward", alone)
-    figures = train("dels", model, tmp_path, tokens=6000, head=head, dflash=dflash)
+    monkeypatch.setattr(fit_local_head.FitLocalHead, "loss", alone)
+    figures = train("dels", model, tmp_path, tokens=9000, epochs=10, head=head, dflash=dflash)
     hook.remove()
     config = json.loads((tmp_path / "config.json").read_text())
-    tuned = figures["tokens per pass of a chain, at alpha {alpha} and beta {beta}".format(**config["options"])]
+    tuned = figures["tokens per pass of a chain, tuned"]
+    assert len(config["options"]["alpha"]) == len(config["options"]["beta"]) == 2  # one for each later draft
     assert tuned["after"] > tuned["before"]
     assert config["draft_model"] == "dflash"
     assert "local_head=" in (tmp_path / "README.md").read_text()
@@ -93,14 +120,14 @@ def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_
 def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkeypatch, method, recipe):
     monkeypatch.setattr("hf_specgen.training.trainer.SECONDS_BETWEEN_CHECKPOINTS", 0)
     train(method, model_folder, tmp_path / "unbroken", tokens=500)
-    count_calls(monkeypatch, recipe, "forward", fail_at=9)
+    count_calls(monkeypatch, recipe, "loss", fail_at=9)
     with pytest.raises(KeyboardInterrupt):
         train(method, model_folder, tmp_path / "killed", tokens=500)
     train(method, model_folder, tmp_path / "killed", tokens=500)
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["dflash", "dels"])
+@pytest.mark.parametrize("method", ["dflash", "dels", "eagle3"])
 def test_texts_shorter_than_a_block(model, dflash, tmp_path, method):
     (tmp_path / "data.txt").write_text("ab\ncd\nefg\nhijk\nlm\n")
     train(
@@ -128,7 +155,13 @@ def test_the_sampled_softmax_estimates_the_whole_sum():
         ("dels", {"head": "lstm"}, "'gru' or 'markov'"),
         ("dels", {"dflash": "retrieval"}, "must hold a DFlash drafter"),
         ("dels", {"dflash": ""}, "is empty"),
-        ("eagle3", {}, "must be one of retrieval, echo, dflash, dels"),
+        ("medusa", {}, "must be one of retrieval, echo, dflash, dels"),
+        ("eagle3", {"block_size": 4}, "belongs to the method dflash"),
+        ("retrieval", {"lr": 0.1}, "belongs to the method echo or dflash"),
+        ("dflash", {"epochs": 0}, "`epochs` must be a number above 0"),
+        ("dflash", {"lr": float("nan")}, "`lr` must be a number above 0"),
+        ("dflash", {"batch_size": 0}, "at least 1"),
+        ("dflash", {"report_to": "board"}, "one of .*tensorboard"),
     ],
 )
 def test_bad_requests_are_refused_before_any_work(model, tmp_path, method, options, words):

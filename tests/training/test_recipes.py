@@ -1,4 +1,5 @@
 import json
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import transformers
 
 from hf_specgen import load_drafter, train
 from hf_specgen.runner.exits import Exits
+from hf_specgen.training import context_sums
 from hf_specgen.training.warm_tables import average_predictions
 
 from ..support.tiny import random_prompts, tiny_model
@@ -36,13 +38,32 @@ def test_entries_are_averages_smoothed_with_shorter_contexts_and_similar_tokens(
         "probabilities": torch.ones(3, 1),
     }
     embeddings = torch.tensor([[0.0, 0.0]] * 5 + [[1.0, 0.0], [-1.0, 0.0], [-1.0, 0.1]])
+    (sums := context_sums.ContextSums()).add(seen)
     entries = {
-        context: dict(zip(*entry, strict=True)) for context, entry in average_predictions(seen, embeddings).items()
+        context: dict(zip(*entry, strict=True))
+        for context, entry in average_predictions(sums.result(), embeddings).items()
     }
     assert {context for context in entries if len(context) > 1} == {(1, 5), (2, 5), (3, 6)}
     assert entries[5,] == pytest.approx({7: 0.25, 8: 0.25, 9: 0.5}, abs=0.01)
     assert entries[1, 5] == pytest.approx({7: 0.5, 8: 0.5 / 3, 9: 1 / 3}, abs=0.01)
     assert entries[7,][9] > 0.99  # never seen, but like token 6
+
+
+def test_sums_are_those_of_a_plain_count_and_only_the_rarest_contexts_are_forgotten(monkeypatch):
+    monkeypatch.setattr(context_sums, "MERGED_TOGETHER", 50)
+    monkeypatch.setattr(context_sums, "MOST_CONTEXTS", 100)
+    generator, sums, plain = torch.Generator().manual_seed(0), context_sums.ContextSums(), defaultdict(Counter)
+    for _ in range(40):
+        contexts, shares = torch.randint(4, (30, 4), generator=generator), torch.rand(30, 3, generator=generator)
+        tokens = torch.rand(30, 12, generator=generator).argsort()[:, :3]
+        sums.add({"contexts": contexts, "tokens": tokens, "probabilities": shares})
+        for context, own, values in zip(contexts.tolist(), tokens.tolist(), shares.tolist(), strict=True):
+            for length in (1, 2):
+                plain[(*[-1] * (4 - length), *context[-length:])].update(dict(zip(own, values, strict=True)))
+    table = sums.result()
+    assert len(table.keys) == 100
+    for context, _, tokens, values in zip(*(one[:20].tolist() for one in table[1:]), strict=True):
+        assert dict(zip(tokens[:12], values, strict=False)) == pytest.approx(dict(plain[tuple(context)]), rel=1e-4)
 
 
 def test_the_adapter_helps_and_the_model_is_left_as_found(model_folder, tmp_path):

@@ -12,9 +12,11 @@ import transformers
 from accelerate.state import is_initialized
 
 from hf_specgen import load_drafter, train
-from hf_specgen.training import checkpoint, trainer
-from hf_specgen.training.corpus import Corpus, Text
+from hf_specgen.training import checkpoint, target_states, trainer
+from hf_specgen.training.corpus import Corpus
+from hf_specgen.training.distil_dflash import DistilDFlash
 from hf_specgen.training.distil_exit import DistilExit
+from hf_specgen.training.texts import Text, Texts
 from hf_specgen.training.writer import Writer
 
 from ..support.networks import network_drafter
@@ -28,19 +30,20 @@ def weights(folder):
 def count_calls(monkeypatch, owner, name, fail_at=None):
     calls, original = [], getattr(owner, name)
 
-    def counted(*arguments):
+    def counted(*arguments, **keywords):
         calls.append(1)
         if len(calls) == fail_at:
             raise KeyboardInterrupt
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, counted)
     return calls
 
 
-@pytest.mark.parametrize(("stage", "fail_at"), [("_read", 30), ("forward", 9)])
+@pytest.mark.parametrize(("stage", "fail_at"), [("read", 3), ("loss", 9)])
 def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkeypatch, stage, fail_at):
     monkeypatch.setattr(trainer, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(target_states, "STORED_TOGETHER", 4)
     with monkeypatch.context() as patch:
         unbroken = count_calls(patch, DistilExit, stage)
         train("echo", model_folder, tmp_path / "unbroken", tokens=1500)
@@ -50,12 +53,12 @@ def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkey
     with pytest.raises(FileExistsError, match="unfinished run with another seed"):
         train("echo", model_folder, tmp_path / "killed", tokens=1500, seed=1)
     train("echo", model_folder, tmp_path / "killed", tokens=1500)
-    assert len(calls) <= len(unbroken) + 8
+    assert len(calls) <= len(unbroken) + 2
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
 def test_written_text_is_reused_by_other_runs_on_the_same_model(model_folder, tmp_path, monkeypatch):
-    batches = count_calls(monkeypatch, Writer, "answers")
+    batches = count_calls(monkeypatch, Writer, "texts")
     train("retrieval", model_folder, tmp_path / "a", tokens=100, seed=77)
     train("echo", model_folder, tmp_path / "b", tokens=100, seed=77)
     assert len(batches) == 1
@@ -69,7 +72,7 @@ def test_the_time_limit_ends_every_stage_and_leaves_a_drafter(model_folder, tmp_
     seconds = iter(range(10**6))
     for module in ("run", "job", "trainer"):
         monkeypatch.setattr(f"hf_specgen.training.{module}.monotonic", lambda: next(seconds))
-    steps = count_calls(monkeypatch, DistilExit, "forward")
+    steps = count_calls(monkeypatch, DistilExit, "loss")
     train("echo", model_folder, tmp_path, tokens=10**9, minutes=0.5, seed=5)
     assert 1 <= len(steps) < 16
     assert next(seconds) < 40
@@ -77,17 +80,55 @@ def test_the_time_limit_ends_every_stage_and_leaves_a_drafter(model_folder, tmp_
 
 
 def test_held_out_prompts_are_never_trained_on():
-    corpus = Corpus.of([Text([1, 2, 3 + index % 20, index], 3) for index in range(60)])
+    corpus = Corpus.of(Texts.of(Text([1, 2, 3 + index % 20, index], 3) for index in range(60)))
     assert len(corpus.held_out) == 6
     assert not {text.tokens[2] for text in corpus.held_out} & {text.tokens[2] for text in corpus.training}
 
 
+def train_in_two_processes(*words):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    launch = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    done = subprocess.run(
+        [sys.executable, "-m", "accelerate.commands.launch", *launch, "-m", "hf_specgen", "train", *words],
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_two_processes_resume_a_run_of_one_and_match_it_in_held_out_loss(model_folder, tmp_path, monkeypatch):
+    """One process accumulates two passes for each step, and two processes take one each."""
+    (data := tmp_path / "texts.txt").write_text("\n".join(f"{n}-{n * n}-{n**3}-{n**9}" for n in range(80)))
+    options = {"data": data, "batch_size": 8, "epochs": 4}
+    alone = train("dflash", model_folder, tmp_path / "one", **options)["loss"]
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    count_calls(monkeypatch, DistilDFlash, "loss", fail_at=7)
+    with pytest.raises(KeyboardInterrupt):
+        train("dflash", model_folder, tmp_path / "two", **options)
+    places = ["--model", model_folder, "--output", tmp_path / "two", "--data", data]
+    done = train_in_two_processes("dflash", *places, "--batch-size", "8", "--epochs", "4")
+    shared = json.loads((tmp_path / "two" / "config.json").read_text())["training"]["held_out"]["loss"]
+    assert shared == pytest.approx(alone, rel=0.01)
+    assert alone["after"] < 0.7 * alone["before"]
+    assert [line[:13] for line in done.stderr.splitlines() if line.startswith("Training")] == [
+        "Training: 8% ",
+        "Training: 100",
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "more"),
     [
         ("echo", []),
-        pytest.param("echo", ["--layerskip"], marks=pytest.mark.slow),
-        pytest.param("dels", ["--dflash", "DFLASH"], marks=pytest.mark.slow),
+        ("retrieval", []),
+        ("echo", ["--layerskip"]),
+        ("dels", ["--dflash", "DFLASH"]),
     ],
 )
 def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, method, more):
@@ -95,20 +136,9 @@ def test_two_cpu_processes_under_accelerate_launch(model_folder, tmp_path, metho
         model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
         network_drafter("dflash", model, list(range(4, 90)), taps=[2], budget=2).save_pretrained(tmp_path / "dflash")
         more = ["--dflash", tmp_path / "dflash"]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
     (tmp_path / "texts.txt").write_text("\n".join(f"{n}-{n * n}-{n**3}-{n**9}" for n in range(60)))
-    launch = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-    command = ["train", method, "--model", model_folder, "--output", tmp_path / "out", "--data", tmp_path / "texts.txt"]
-    done = subprocess.run(
-        [sys.executable, "-m", "accelerate.commands.launch", *launch, "-m", "hf_specgen", *command, *more],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
+    command = [method, "--model", model_folder, "--output", tmp_path / "out", "--data", tmp_path / "texts.txt"]
+    done = train_in_two_processes(*command, *more)
     assert done.stdout.count("Saved") == 1
     assert "by 2 processes" in (tmp_path / "out" / "README.md").read_text()
     assert not (tmp_path / "out" / checkpoint.CHECKPOINT).exists()
@@ -162,5 +192,5 @@ def test_a_run_in_inference_mode_without_a_cache_leaves_no_global_state(model_fo
 
 
 def test_texts_that_share_a_long_prefix_are_told_apart():
-    corpus = Corpus.of([Text([7] * 80 + [index, 1, 2], 64) for index in range(10)])
+    corpus = Corpus.of(Texts.of(Text([7] * 80 + [index, 1, 2], 64) for index in range(10)))
     assert (len(corpus.training), len(corpus.held_out), corpus.shared_prefix) == (9, 1, 79)

@@ -16,7 +16,6 @@ from ...networks.shared_embeddings import SharedEmbeddings, share_embeddings
 from ...utils.pickles import restore_attributes
 
 DEFAULT_WEIGHT = 0.3
-SHORTLIST = 64  # in drafting, the head scores only so many of DFlash's likeliest tokens for a position
 WINDOW = 15  # the most tokens that the published heads have read in a row
 Schedule = float | Sequence[float]
 
@@ -96,18 +95,22 @@ class LongShortFusion(LogitsProcessor):
             self._is_padding = None if self._is_padding is None else self._is_padding.to(device)
         return fingerprint(self._head), frozen([self._rows, self._is_padding, self._prior, self.alpha, self.beta])
 
-    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int] | int) -> Tensor:
-        """`depths` say how many tokens each row's head has read, or all of them."""
+    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int] | int, listed: Tensor | None = None) -> Tensor:
+        """`depths` say how many tokens each row's head has read, or all of them.
+
+        If only some tokens are scored, `listed` holds their places in the vocabulary, for each row.
+        """
 
         def weights(values: tuple[float, ...]) -> Tensor | float:
             if isinstance(depths, int):
                 return values[min(depths, len(values)) - 1]
             return states.new_tensor([[values[min(depth, len(values)) - 1]] for depth in depths])
 
-        alpha, beta = weights(self.alpha), weights(self.beta)
-        correction = (alpha * self._head.features(states)) @ self._rows.T - beta * self._prior
+        features, chosen = self._head.features(states), slice(None) if listed is None else listed.to(states.device)
+        short = features @ self._rows.T if listed is None else (self._rows[chosen] * features[:, None]).sum(dim=-1)
+        correction = weights(self.alpha) * short - weights(self.beta) * self._prior[chosen]
         if self._is_padding is not None:
-            correction = correction.masked_fill(self._is_padding, -torch.inf)
+            correction = correction.masked_fill(self._is_padding[chosen], -torch.inf)
         return scores + correction.to(scores.device)
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ...core.device_drafts import Tensors
 from ...core.fixed_layout import MaskSize
-from ...core.tree import TokenPath
+from ...core.tree import MAX_NODES, TokenPath
 from ...runner.replay import ReplayBatch
 from ...utils.machine import send
 from ..base import DraftOutput
 from ..device import DeviceSteps, Plan, Prediction, Steps
 from ..device.steps import likeliest
 from ..network.drafter import NetworkState
-from .drafter import DFlashDrafter
+from .drafter import Block, DFlashDrafter
 from .steps import DFlashSteps
 
 
@@ -37,9 +37,9 @@ class Scores(NamedTuple):
 
 
 class BranchingDrafter(DFlashDrafter):
-    """The head runs once in a step, for the nodes of all sequences."""
+    """The head runs once for all the nodes of a depth, in all sequences."""
 
-    paths_per_step = 8
+    paths_per_step = MAX_NODES
 
     @abstractmethod
     def rescore(self, network: Any, nodes: Nodes) -> Scores: ...
@@ -52,10 +52,7 @@ class BranchingDrafter(DFlashDrafter):
         logits = torch.stack([block.output.logits[len(path)] for _, block, path in nodes])
         slot_states = torch.stack([block.output.hidden_states[len(path)] for _, block, path in nodes])
         tokens = send([(path or state.tokens)[-1] for state, _, path in nodes], logits.device)
-        handed = [block.by_path.get(path[:-1]) if path else None for _, block, path in nodes]
-        before = next((one for one in handed if one is not None), None)
-        if before is not None:
-            before = torch.stack([torch.zeros_like(before) if one is None else one for one in handed])
+        before = handed_to([(block, path) for _, block, path in nodes])
         with nodes[0][0].with_kernels(self.modules) as modules:
             depths = [len(path) for _, _, path in nodes]
             scores = self.rescore(modules.network, Nodes(logits, slot_states, tokens, depths, before))
@@ -65,14 +62,19 @@ class BranchingDrafter(DFlashDrafter):
         return dict(zip(paths, output.split([len(own) for own in paths.values()]), strict=True))
 
 
+def handed_to(nodes: Sequence[tuple[Block, TokenPath]]) -> Tensor | None:
+    """See `Nodes.before`."""
+    handed = [block.by_path.get(path[:-1]) if path else None for block, path in nodes]
+    if (known := next((one for one in handed if one is not None), None)) is None:
+        return None
+    return torch.stack([torch.zeros_like(known) if one is None else one for one in handed])
+
+
 class BranchingSteps(DFlashSteps):
-    """Inside a CUDA graph, the head runs once for all the nodes of a depth."""
+    """Inside a CUDA graph."""
 
     drafter: BranchingDrafter
-
-    def __init__(self, drafter: BranchingDrafter, target: ReplayBatch) -> None:
-        super().__init__(drafter, target)
-        self.width = drafter.paths_per_step
+    width = 8
 
     def run(self, inputs: Tensors, plan: Plan, mask_size: MaskSize) -> Steps:
         (logits, states), tokens, before = self.draft_blocks(inputs, plan, mask_size), inputs["draft roots"], None

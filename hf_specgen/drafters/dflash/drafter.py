@@ -66,6 +66,7 @@ class Block:
         self.output = output
         self.top_k: list[TopK] = []  # fetched from the device once, for all depths
         self.by_path: dict[TokenPath, Tensor] = {}  # what a head that reads the drafts hands on after each path
+        self.shortlist: Any = None  # the tokens that such a head scores, if not all
 
 
 class _SlotOutput(DraftOutput):

@@ -18,6 +18,7 @@ from ..retrieval.drafter import DEFAULT_CAPACITY, RetrievalDrafter
 from .early_exit import EarlyExitBatch
 from .policy import InnerLoopPolicy
 from .proposer import EchoProposer
+from .shortlist import SHARE
 from .states import Agreement, EchoMemory, EchoState, PathState, RerankState
 
 logger = logging.getLogger(__name__)
@@ -124,8 +125,8 @@ def _saved_adapter(saved: Contents, exit_layer: int) -> ExitAdapter | None:
 
 
 def _share_of_weights(model: Any, exit_layer: int) -> float:
-    """Of all the weights that a pass reads, the share in the early layers and the head."""
+    """Of all the weights that a pass reads, the share in the early layers and the head's shortlist."""
     config = text_config(model)
     head = getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0)
     layers = max(model.num_parameters() - head * (1 if getattr(config, "tie_word_embeddings", False) else 2), 1)
-    return (layers * exit_layer / max(layer_count(model), exit_layer) + head) / (layers + head)
+    return (layers * exit_layer / max(layer_count(model), exit_layer) + head / SHARE) / (layers + head)

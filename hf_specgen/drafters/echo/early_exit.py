@@ -1,7 +1,9 @@
 """A flat batch whose early layers can run ahead. The late layers later continue from the saved hidden states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -9,10 +11,13 @@ import torch
 from torch import Tensor
 
 from ...core.protocols import ScoredTree
+from ...core.top_k import POOL, TopK, as_top_k, largest
 from ...core.tree import Tree
 from ...runner.batch import Nodes, PassOutput
 from ...runner.flat_batch import FlatBatch
 from ...runner.layers import Edit, Halt, LayerGate
+from .shortlist import ShortlistHead
+from .states import EARLY_TOP
 
 
 @dataclass
@@ -53,19 +58,44 @@ class EarlyExitBatch(FlatBatch):
             return 0
         return self.max_nodes(key) - (len(self._explored[key].states) if key in self._explored else 0)
 
-    def explore(self, trees: Mapping[int, Tree], adapter: Edit | None = None) -> dict[int, tuple[list[int], Tensor]]:
+    def explore(
+        self, trees: Mapping[int, Tree], adapter: Edit | None = None, likely: Iterable[int] = ()
+    ) -> dict[int, tuple[list[int], list[TopK]]]:
         """Run the early layers on the nodes that they have not seen.
 
-        Returns those nodes and their early logits: the model's final norm and head on the adapted states.
+        Returns those nodes, and what the model's final norm and head predict from their adapted states. A large head
+        scores only common tokens and the `likely` ones.
         """
         starts = {key: len(own.states) for key, own in self._explored.items()}
-        numbers, logits = self._run_early(trees, adapter or (lambda states: states))
+        with self._shortlisted(likely) as shortlist:
+            numbers, logits = self._run_early(trees, adapter or (lambda states: states))
         found = {}
         for key, own in logits.items():
             start = starts.get(key, 0)
             nodes = [node for node, number in enumerate(numbers[key]) if number >= start]
-            found[key] = (nodes, own[[numbers[key][node] - start for node in nodes]])
+            values, places = largest(own[[numbers[key][node] - start for node in nodes]].float(), POOL)
+            tokens = places if shortlist is None else shortlist.tokens_at(places)
+            found[key] = (nodes, as_top_k(tokens[:, :EARLY_TOP], values.softmax(dim=-1)[:, :EARLY_TOP]))
         return found
+
+    @contextmanager
+    def _shortlisted(self, likely: Iterable[int]) -> Iterator[ShortlistHead | None]:
+        if self._shortlist is None:
+            yield None
+            return
+        self._shortlist.also_score(likely)
+        head = vars(self._view.get_output_embeddings())
+        before, head["forward"] = head.get("forward"), self._shortlist
+        try:
+            yield self._shortlist
+        finally:
+            head["forward"] = before
+            if before is None:
+                del head["forward"]
+
+    @cached_property
+    def _shortlist(self) -> ShortlistHead | None:
+        return ShortlistHead.of(self._view.get_output_embeddings(), self.operators)
 
     def prepare_probe(self, trees: Mapping[int, Tree]) -> None:
         """Some nodes are explored early and out of order, and some are never scored."""

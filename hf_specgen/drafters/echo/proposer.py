@@ -5,11 +5,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from ...core.draft_budget import DraftBudget
-from ...core.top_k import top_k_of
 from ...core.tree import Tree
 from ..proposer import Proposer
 from .early_exit import EarlyExitBatch
-from .states import EARLY_TOP, EchoState
+from .states import EchoState
 
 if TYPE_CHECKING:
     from .drafter import EchoDrafter
@@ -56,10 +55,11 @@ class EchoProposer(Proposer):
             key: self.states[key].to_explore(own, width, drafter.max_steps).within(target.vocabulary_size)
             for key, own in budgets.items()
         }
-        if not (found := target.explore(trees, drafter.adapt)):
+        likely = (token for key in trees for token in self.states[key].likely_tokens())
+        if not (found := target.explore(trees, drafter.adapt, likely)):
             return None
-        for key, (nodes, logits) in found.items():
-            self.states[key].take(trees[key], nodes, top_k_of(logits, EARLY_TOP))
+        for key, (nodes, predictions) in found.items():
+            self.states[key].take(trees[key], nodes, predictions)
         better = self._drafts(budgets)
         if drafter.is_measured:
             gained = sum(sum(better[key].chances) - sum(drafts[key].chances) for key in drafts) / len(drafts)

@@ -15,6 +15,7 @@ from ..retrieval.tables import ContextTable, NGram, as_top_k, blend
 from ..retrieval.weights import Bucket, Sources
 
 EARLY_TOP = 16
+RECENT = 1024
 
 
 @dataclass
@@ -56,6 +57,10 @@ class EchoState(RetrievalState):
 
     def unexplored(self, tree: Tree) -> list[int]:
         return [node for node, context in enumerate(tree.texts_after(self.tail)) if context not in self._explored]
+
+    def likely_tokens(self) -> set[int]:
+        """The recent text, and retrieval's candidates in this round."""
+        return {*self.tokens[-RECENT:], *(token for own in self._expanded.values() for token, _ in own)}
 
     def take(self, tree: Tree, nodes: list[int], predictions: list[TopK]) -> None:
         """What the early layers predict after these nodes."""

@@ -31,6 +31,7 @@ from ..retrieval.merged import MergedRetrieval
 from ..retrieval.state import RetrievalState
 from ..retrieval.weights import MixtureWeights
 from .earlier_texts import EarlierText, EarlierTexts
+from .gate import NetworkGate
 from .kv_cache import DraftKVCache
 from .output import NetworkOutput
 
@@ -100,7 +101,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
 
     def reset(self) -> None:
         super().reset()
-        self.earlier_texts = EarlierTexts()
+        self.earlier_texts, self.gate = EarlierTexts(), NetworkGate()
 
     def release(self) -> None:
         super().release()
@@ -108,7 +109,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
             one.earlier_texts = EarlierTexts()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"earlier_texts": EarlierTexts(), **state})  # release 0.1 kept none
+        super().__setstate__({"earlier_texts": EarlierTexts(), "gate": NetworkGate(), **state})  # new since 0.1
 
     def begin(self, request: DraftRequest) -> "NetworkState":
         return NetworkState(request, self)
@@ -173,6 +174,14 @@ class NetworkState(DraftState):
         self._retrieval = None if tables is None else MergedRetrieval(RetrievalState(request, tables), memory.weights)
         # With a fixed budget only the order of the nodes matters, so the network's own probabilities do, as in DDTree.
         self._rates = memory.rates if drafter.settings.budget is None else None
+        self._gate = drafter.gate if drafter.settings.remember else NetworkGate()
+        self._confidence = 0.0  # retrieval's, in the first token of this round
+
+    def wants_network(self, budget: DraftBudget) -> bool:
+        if self._retrieval is None or not self.max_depth:
+            return self.max_depth > 0
+        self._confidence = max((share for _, share in self._retrieval.retrieved(())), default=0.0)
+        return not budget.tokens_per_second or self._gate.is_open(self._confidence, budget)
 
     def paths_per_step(self, budget: DraftBudget) -> int:
         return self._drafter.paths_per_step
@@ -195,6 +204,8 @@ class NetworkState(DraftState):
 
     def learn(self, result: VerifyResult) -> None:
         if self._retrieval is not None:
+            if self.predicted:
+                self._gate.learn(self._confidence, self._retrieval.gain_over_retrieval(result), self.network_seconds)
             self._retrieval.learn(result, self.predicted)
         elif self._rates is not None:
             self._rates.learn(self.predicted, result.tokens)

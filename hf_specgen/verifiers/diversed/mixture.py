@@ -10,6 +10,7 @@ from transformers import GenerationMixin, LogitsProcessor
 from ...runner.cached_lm import CachedLM
 
 BANNED = -1e4  # some processors ban with a huge finite number
+NEGLIGIBLE = 1e-30  # a smaller probability can round to 0 once it is weighted
 
 
 class EnsembleLogitsProcessor(LogitsProcessor):
@@ -41,6 +42,17 @@ class EnsembleLogitsProcessor(LogitsProcessor):
 def mix(target_probs: Tensor, draft_probs: Tensor, weight: float | Tensor) -> Tensor:
     """Probabilities are mixed, not logits."""
     return weight * target_probs + (1 - weight) * draft_probs
+
+
+def total_variation(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    return (target_probs - mixture).abs().sum(dim=-1) / 2
+
+
+def divergence(target_probs: Tensor, mixture: Tensor) -> Tensor:
+    """KL(target ‖ mixture). The other way round it would be infinite under top-k."""
+    support = (target_probs > NEGLIGIBLE).nonzero()[:, 0]
+    target_probs = target_probs[support]
+    return (target_probs * (target_probs.log() - mixture[..., support].log())).sum(dim=-1).clamp(min=0)
 
 
 def checked_weight(weight: Any) -> float:

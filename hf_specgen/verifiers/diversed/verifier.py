@@ -25,10 +25,10 @@ from ...networks.ensemble_head import EnsembleHead, head_features
 from ...runner import ModelRunner
 from ..base import Verifier, logits_at
 from ..rejection import reject_in_turn
-from .mixture import BANNED, checked_weight, mix
+from .limit import DivergenceLimit, checked_limit
+from .mixture import BANNED, checked_weight, divergence, mix, total_variation
 
 Saved = tuple[Contents, TargetIdentity]
-NEGLIGIBLE = 1e-30  # a smaller probability can round to 0 once it is weighted
 
 
 class Mixing(NamedTuple):
@@ -50,22 +50,34 @@ class EnsembleVerifier(Verifier, Savable):
 
     so a lower `weight` accepts more drafts, and differs more from the target. `from_pretrained` loads a head that
     chooses the weight for each token. Beyond the paper, it verifies trees, and keeps bans.
+
+    Args:
+        weight: By default 0.5, or 0 beside `max_divergence`.
+        max_divergence: The most KL divergence from the target that each text may have, in nats per token. Each token's
+            weight is raised as far as that needs.
     """
 
     _stats: Totals
     _warp: Any
+    _limits: dict[int, DivergenceLimit]
+    max_divergence: float | None = None
 
-    def __init__(self, weight: float = 0.5) -> None:
-        self.weight: float | None = checked_weight(weight)
+    def __init__(self, weight: float | None = None, *, max_divergence: float | None = None) -> None:
+        self.max_divergence = checked_limit(max_divergence)
+        default = 0.5 if max_divergence is None else 0.0
+        self.weight: float | None = checked_weight(default if weight is None else weight)
         self._head: EnsembleHead | None = None
         self._source = ""
         self._saved: Saved | None = None
         self._watcher: Callable[[Mixing], None] | None = None
 
     @classmethod
-    def from_pretrained(cls, source: str | os.PathLike[str], **hub: Any) -> "EnsembleVerifier":
+    def from_pretrained(
+        cls, source: str | os.PathLike[str], *, max_divergence: float | None = None, **hub: Any
+    ) -> "EnsembleVerifier":
         """From a folder or Hub id that holds the result of `hf-specgen train diversed`, or the authors' files."""
-        check_hub_options(hub)
+        check_hub_options(hub, "max_divergence")
+        checked_limit(max_divergence)
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"`source` must be a folder or a Hub id, not a {type(source).__name__}.")
         name, find = os.fspath(source), file_finder(source, **hub)
@@ -78,7 +90,7 @@ class EnsembleVerifier(Verifier, Savable):
                 f"No ensemble head was found at {name!r}: give the folder or Hub id that holds the result of "
                 f"`hf-specgen train diversed`, or the authors' {HEAD}."
             )
-        return cls._with_head(head, name, saved)
+        return cls._with_head(head, name, saved)._limited_to(max_divergence)
 
     @classmethod
     def _with_head(cls, head: EnsembleHead, name: str, saved: Saved | None = None) -> "EnsembleVerifier":
@@ -91,6 +103,11 @@ class EnsembleVerifier(Verifier, Savable):
             raise ValueError(f"{self!r} has no head from `hf-specgen train diversed`, and only those can be saved.")
         return self._saved
 
+    def _limited_to(self, max_divergence: float | None) -> "EnsembleVerifier":
+        own = copy.copy(self)
+        own.max_divergence = checked_limit(max_divergence)
+        return own
+
     def _watched_by(self, watcher: Callable[[Mixing], None] | None) -> "EnsembleVerifier":
         own = copy.copy(self)
         own._watcher = watcher
@@ -98,7 +115,7 @@ class EnsembleVerifier(Verifier, Savable):
 
     @property
     def lossless(self) -> bool:  # type: ignore[override]
-        return self.weight == 1
+        return self.weight == 1 or self.max_divergence == 0
 
     def check(self, model: Any, draft_width: int | None) -> None:
         if self._head is None:
@@ -119,7 +136,7 @@ class EnsembleVerifier(Verifier, Savable):
             raise ValueError("The drafter's share of a mixture would carry no watermark: use a lossless verifier.")
         own, scheme = copy.copy(self), _scheme(call)
         own._stats, own._warp = stats, warpers_among(final_warpers(call.processors))
-        name = f"ensemble {self.weight or self._source} {scheme}"
+        own._limits, name = {}, f"ensemble {self.weight or self._source} {self.max_divergence} {scheme}"
         own.draft_sampling = DraftSampling(name, scheme, own._warp, needs_hidden_states=self._head is not None)
         return own
 
@@ -130,6 +147,7 @@ class EnsembleVerifier(Verifier, Savable):
         for member, (one, node) in enumerate(zip(scored, nodes, strict=True)):
             tree, generator = one.tree, sampler.generator
             target_probs = scores[member].softmax(dim=-1)
+            limit = None if sampler.is_padding(member) else self._count_token(one.key)
             if (draft := tree.distributions.get(node)) is None or sampler.is_padding(member):
                 tokens.append(
                     int(scores[member].argmax()) if is_greedy else draft_sampling.categorical(target_probs, generator)
@@ -138,6 +156,7 @@ class EnsembleVerifier(Verifier, Savable):
             draft_probs = self._processed(draft, logits[member], unwarped[member], target_probs)
             state = None if one.last_states is None else one.last_states[node]
             weight, features = self._weight_at(draft, state, draft_probs, target_probs)
+            weight = weight if limit is None else limit.spend(weight, target_probs, draft_probs)
             mixture = mix(target_probs, draft_probs, weight)
             tokens.append(int(mixture.argmax()) if is_greedy else reject_in_turn(tree, node, mixture, generator))
             self._stats.summed_variation += total_variation(target_probs, mixture).item()
@@ -147,6 +166,13 @@ class EnsembleVerifier(Verifier, Savable):
                 acceptance = token == draft.logits.argmax() if is_greedy else 1 - total_variation(draft_probs, mixture)
                 self._watcher(Mixing(row, token, weight, float(acceptance), target_probs, draft_probs, features))
         return tokens
+
+    def _count_token(self, key: int) -> DivergenceLimit | None:
+        if self.max_divergence is None:
+            return None
+        limit = self._limits.setdefault(key, DivergenceLimit(self.max_divergence))
+        limit.count_token()
+        return limit
 
     def _weight_at(
         self, draft: DraftDistribution, target_state: Tensor | None, draft_probs: Tensor, target_probs: Tensor
@@ -170,19 +196,9 @@ class EnsembleVerifier(Verifier, Savable):
 
     def __repr__(self) -> str:
         setting = f"weight={self.weight}" if self._head is None else f"head={self._source!r}"
-        return f"{type(self).__name__}({setting})"
+        limit = "" if self.max_divergence is None else f", max_divergence={self.max_divergence}"
+        return f"{type(self).__name__}({setting}{limit})"
 
 
 def _scheme(call: Call) -> Scheme:
     return "without-replacement" if call.config.do_sample else "top"
-
-
-def total_variation(target_probs: Tensor, mixture: Tensor) -> Tensor:
-    return (target_probs - mixture).abs().sum(dim=-1) / 2
-
-
-def divergence(target_probs: Tensor, mixture: Tensor) -> Tensor:
-    """KL(target ‖ mixture). The other way round it would be infinite under top-k."""
-    support = (target_probs > NEGLIGIBLE).nonzero()[:, 0]
-    target_probs = target_probs[support]
-    return (target_probs * (target_probs.log() - mixture[..., support].log())).sum(dim=-1).clamp(min=0)

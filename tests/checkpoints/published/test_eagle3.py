@@ -37,7 +37,8 @@ def their_network(speculators, target, layers=None, size=None, **own):
 def assert_drafts_as(network, target, folder, taps):
     """Their training pass unrolls along the tokens that it is given, so it can follow any path of our tree."""
     found, steps = draft_logits(target, load_drafter(target, folder, budget=48), max_new_tokens=6), []
-    assert len((deepest := max(found, key=lambda one: len(one[1])))[1]) > 1
+    deepest = max(found, key=lambda one: len(one[1]))
+    assert len(deepest[1]) > 1
     network.lm_head.register_forward_hook(lambda _module, _inputs, logits: steps.append(logits[0]))
     for ids, path, logits in [*found[::12], deepest]:
         text = torch.cat([ids, torch.tensor([path], dtype=torch.long)], dim=1)

@@ -10,9 +10,11 @@ from hf_specgen import load_drafter
 from hf_specgen.cli import main
 from hf_specgen.drafters.base import Settings
 from hf_specgen.drafters.dflash import DFlashDrafter
+from hf_specgen.drafters.eagle3 import Eagle3Drafter
 
-from ...support.networks import network_drafter, random_dflash
+from ...support.networks import network_drafter, random_dflash, random_eagle3
 from .reference import DRAFT_TOKENS, assert_offered, offers, speculators_block
+from .test_eagle3 import assert_drafts_as
 
 SLIDING = {"windows": [4, 4], "windows_from_anchor": True, "causal_windows": True}
 
@@ -41,6 +43,21 @@ def test_speculators_loads_it_and_computes_the_same(speculators, target, tmp_pat
             assert_offered(children, logits[len(path)], DRAFT_TOKENS if "tokens" in options else None)
     again = offers(target, load_drafter(target, tmp_path / "theirs", budget=16))
     torch.testing.assert_close(again, rounds, atol=1e-5, rtol=1e-4)
+    written = json.loads((tmp_path / "theirs" / "config.json").read_text())
+    own_fields = type(config).model_fields.keys() - vars(transformers.PreTrainedConfig()).keys()
+    assert {name for name in own_fields if name not in written} <= {"transformers_version"}
+
+
+@pytest.mark.parametrize("options", [{}, {"tokens": DRAFT_TOKENS.tolist()}])
+def test_speculators_loads_eagle3_and_computes_the_same(speculators, target, tmp_path, capsys, options):
+    Eagle3Drafter(target, Settings(), random_eagle3(**options)).save_pretrained(tmp_path / "ours")
+    assert export(target, tmp_path) == 0
+    assert '"method": "eagle3"' in capsys.readouterr().out
+    config = speculators.SpeculatorModelConfig.from_pretrained(tmp_path / "theirs")
+    config.transformer_layer_config._attn_implementation = "eager"
+    theirs = speculators.SpeculatorModel.from_pretrained(tmp_path / "theirs", config=config).eval()
+    for folder in ("ours", "theirs"):
+        assert_drafts_as(theirs, target, tmp_path / folder, config.eagle_aux_hidden_state_layer_ids)
     written = json.loads((tmp_path / "theirs" / "config.json").read_text())
     own_fields = type(config).model_fields.keys() - vars(transformers.PreTrainedConfig()).keys()
     assert {name for name in own_fields if name not in written} <= {"transformers_version"}

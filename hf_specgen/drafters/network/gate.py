@@ -1,0 +1,39 @@
+"""Decides in which rounds a network that is merged with retrieval is worth running."""
+
+from ...core.draft_budget import DraftBudget
+
+BUCKETS = 5
+PRIOR_GAIN = 0.6  # tokens, where retrieval has no idea
+
+
+class NetworkGate:
+    """Learns how many accepted tokens the network adds, by how sure retrieval is of the next token.
+
+    Threads share it without a lock: at worst an update is lost.
+    """
+
+    def __init__(self) -> None:
+        self._gains, self._seconds = [_prior(bucket) for bucket in range(BUCKETS)], 0.0
+
+    def is_open(self, confidence: float, budget: DraftBudget) -> bool:
+        bucket = _bucket(confidence)
+        if budget.is_worth(self._gains[bucket], self._seconds):
+            return True
+        # Both estimates drift, so that a network that has stopped is tried again.
+        self._gains[bucket] += max(_prior(bucket) - self._gains[bucket], 0.0) / 256
+        self._seconds *= 0.998
+        return False
+
+    def learn(self, confidence: float, gained: int, seconds: float) -> None:
+        bucket = _bucket(confidence)
+        self._gains[bucket] += (gained - self._gains[bucket]) / 48
+        # The limit keeps one pause of the process from ruling out many later rounds.
+        self._seconds += (min(seconds, 2 * self._seconds) - self._seconds) / 8 if self._seconds else seconds / 2
+
+
+def _bucket(confidence: float) -> int:
+    return min(int(confidence * BUCKETS), BUCKETS - 1)
+
+
+def _prior(bucket: int) -> float:
+    return PRIOR_GAIN * (1 - (bucket + 0.5) / BUCKETS)
