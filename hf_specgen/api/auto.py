@@ -20,7 +20,7 @@ DEAREST_STEP = 0.6  # of a pass of the model: beyond that, the copy gains too li
 def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[Any]:
     SelfDrafter.check_options(**options)
     retrieval = {"retrieval": True} | {name: value for name, value in options.items() if name != "bits"}
-    if (head := _own_head(model, settings, retrieval)) is not None:
+    if "bits" not in options and (head := _own_head(model, settings, retrieval)) is not None:
         logger.info("The source 'auto' chose 'mtp', the head in the model's own checkpoint.")
         return head
     try:

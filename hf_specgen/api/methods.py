@@ -51,9 +51,14 @@ def _auto(model: Any, settings: Settings, _source: Source, **options: Any) -> Dr
 
 
 def _mtp(model: Any, settings: Settings, source: Source, retrieval: bool = True, **options: Any) -> Drafter[Any]:
-    hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}  # those of the model's checkpoint
+    hub = _shared_hub_options(source) | {name: options.pop(name) for name in HUB_OPTIONS if name in options}
     head = read_mtp(own_checkpoint(model, **hub), model)
     return MtpDrafter(model, settings, head, source.saved, retrieval=retrieval, **options)
+
+
+def _shared_hub_options(source: Source) -> dict[str, Any]:
+    """Those that also apply to other repositories than the source's."""
+    return {name: value for name, value in source.hub.items() if name not in ("revision", "subfolder")}
 
 
 def _assistant(model: Any, settings: Settings, source: Source, **retrieval: Any) -> Drafter[Any]:
@@ -71,8 +76,7 @@ def _retrieval(options: dict[str, Any]) -> dict[str, Any]:
 
 def _dflash(model: Any, settings: Settings, source: Source, prior: Any = None, **options: Any) -> Drafter[Any]:
     """With a local head, which is given or was saved with the network, this is DeLS-Spec."""
-    hub = {name: value for name, value in source.hub.items() if name not in ("revision", "subfolder")}  # the source's
-    network, retrieval = source.network, _retrieval(options)
+    network, retrieval, hub = source.network, _retrieval(options), _shared_hub_options(source)
     if (scaled := options.get("scale_embeddings")) is not None:
         if not isinstance(scaled, bool):
             raise ValueError(f"`scale_embeddings` must be True or False, not {scaled!r}.")

@@ -46,7 +46,7 @@ class DistilNetwork(Recipe):
         self.drafts, self.taps = drafts, self.taps_in(job.model)
         size, width = self.shared.head.weight.shape
         if width > LONGEST_AXIS:
-            self.learning_rate = WIDE_LEARNING_RATE
+            self.learning_rate, self.texts_per_pass = WIDE_LEARNING_RATE, 1
         states, tokens = self.sample()
         counts = states["likely"].flatten().bincount(minlength=size) + 4 * tokens.bincount(minlength=size)
         # The text is greedy or sampled at this temperature, so all drafts learn about the same distribution.

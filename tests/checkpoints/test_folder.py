@@ -69,7 +69,8 @@ def test_a_low_bit_drafter_of_format_version_1_still_loads_whole():
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash with dels", "eagle3"])
-def test_networks_of_format_version_1_still_draft_the_same(name):
+def test_networks_of_format_version_1_still_draft_the_same(name, monkeypatch):
+    monkeypatch.setattr("hf_specgen.drafters.dels.shortlist.SHORTLIST", 1000)  # release 0.1 fused every token
     model = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "model")
     source, _, head = name.partition(" with ")
     drafter = load_drafter(model, VERSION_1 / source, budget=8, **({"local_head": VERSION_1 / head} if head else {}))

@@ -63,6 +63,21 @@ def test_early_and_late_logits_equal_those_of_plain_passes(model_type):
     torch.testing.assert_close(found, whole.logits[0, 3:], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "phi", "gemma2"])  # with a bias, and with capped logits
+def test_early_predictions_are_the_best_of_the_first_ids_and_the_likely_tokens(model_type, monkeypatch):
+    monkeypatch.setattr("hf_specgen.drafters.echo.shortlist.FEWEST", 32)
+    model, text, likely = tiny_model(model_type), [5, 6, 7, 8, 9], [3, 90, 41, 77, 60, 5000]
+    with torch.no_grad():
+        whole = model(torch.tensor([text])).logits[0, 3:]
+        batch = ModelRunner.of(model).open_empty(EarlyExitBatch, exit_layer=4)
+        batch.append({batch.add(text[:4], 10): []})
+        _, predictions = batch.explore({0: Tree.chain([8, 9])}, likely=likely)[0]
+        torch.testing.assert_close(batch.score({0: Tree.chain([8, 9])})[0].logits, whole, atol=1e-4, rtol=1e-4)
+    listed = torch.tensor([*range(32), *likely[1:-1]])
+    assert [list(tokens) for tokens, _ in predictions] == listed[whole[:, listed].topk(16).indices].tolist()
+    assert {token for tokens, _ in predictions for token in tokens} & set(likely[1:])
+
+
 @pytest.mark.parametrize("rule", ["rerank", "path"])
 def test_no_layer_sees_a_node_twice(rule):
     def noting_sizes_in(own):

@@ -162,7 +162,8 @@ def test_its_drafts_can_be_sampled_and_it_follows_a_cast(tmp_path, dtype):
 
 def test_auto_prefers_it_and_passes_over_a_damaged_one(qwen, tmp_path, caplog):
     caplog.set_level(logging.INFO, "hf_specgen")
-    assert load_drafter(qwen, "auto", budget=8, bits=8).method == "mtp"
+    assert load_drafter(qwen, "auto", budget=8).method == "mtp"
+    assert not hasattr(load_drafter(qwen, "auto", budget=8, bits=8), "method")  # `bits` asks for the copy
     model = model_and_head("qwen2", tmp_path, lambda own: {k: one for k, one in own.items() if "k_proj" not in k})[0]
     assert not hasattr(load_drafter(model, "auto", budget=8), "method")
     assert re.search("chose 'mtp'.*cannot draft.*k_proj", caplog.text, re.DOTALL)
@@ -206,6 +207,36 @@ def test_what_does_not_fit_is_named(tmp_path, changes, words):
 
     with pytest.raises(ValueError, match=words):
         load_drafter(model_and_head("qwen3_5_text", tmp_path, change)[0], "mtp")
+
+
+def copy_of_last_layer(model, names, folder):
+    """A head for a model that Transformers has no head class for."""
+    model.save_pretrained(folder)
+    saved, width = safetensors.torch.load_file(folder / "model.safetensors"), model.config.hidden_size
+    layer = {names[4] + name.removeprefix("model.layers.3"): one for name, one in saved.items() if ".layers.3." in name}
+    own = {f"{name}.weight": torch.ones(width) for name in names[:4]} | {
+        f"{names[2]}.weight": torch.eye(width, 2 * width)
+    }
+    return with_head(model, layer | own, folder)
+
+
+def test_a_head_with_sparse_attention_is_refused_at_once_and_auto_passes_over_it(tmp_path):
+    model = copy_of_last_layer(tiny_model("deepseek_v32"), DEEPSEEK, tmp_path)
+    with pytest.raises(ValueError, match="cannot take drafts"):
+        load_drafter(model, "mtp", budget=4)
+    assert type(load_drafter(model, "auto", budget=4)).__name__ != "MtpDrafter"
+
+
+def test_a_decoder_class_that_builds_heads_itself_as_mimos_does(tmp_path):
+    class Decoder(transformers.Qwen2Model):
+        def __init__(self, config):
+            super().__init__(config)
+            self.mtp_layers = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(config.num_nextn_predict_layers))
+
+    model = copy_of_last_layer(tiny_model("qwen2"), MIMO, tmp_path)
+    model.config.num_nextn_predict_layers = 1
+    model.model = Decoder(model.config)
+    assert load_drafter(model, "mtp", budget=4).method == "mtp"
 
 
 def test_a_model_without_a_head_is_told_so(llama, saved_llama):

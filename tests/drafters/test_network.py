@@ -9,13 +9,15 @@ import torch
 import transformers
 
 from hf_specgen import load_drafter
+from hf_specgen.core.draft_budget import DraftBudget
 from hf_specgen.drafters.network import drafter as network_module
+from hf_specgen.drafters.network.gate import NetworkGate
 from hf_specgen.engine.scheduler import Scheduler
 from hf_specgen.networks.dflash import Blocks
 from hf_specgen.networks.shared_embeddings import share_embeddings
 
 from ..checkpoints.published.reference import offers
-from ..support.networks import network_drafter, random_dflash
+from ..support.networks import Tips, network_drafter, random_dflash
 from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
@@ -111,6 +113,45 @@ def test_the_network_follows_a_cast_of_the_model(method, dtype):
 def test_a_measured_budget_gives_up_on_useless_drafts(llama, method):
     stats = speculation(llama, network_drafter(method, llama, [0, 1]), max_new_tokens=200)
     assert sum(len(tree) > 1 for tree in trees(stats)) < 100
+
+
+def test_the_local_head_runs_once_for_each_depth_of_a_batch(llama, monkeypatch):
+    drafter, steps = network_drafter("dels", llama, budget=32), []
+    step = drafter.fusion.step
+    monkeypatch.setattr(
+        drafter.fusion, "step", lambda tokens, states: (steps.append(len(tokens)), step(tokens, states))[1]
+    )
+    output = llama.generate(
+        **random_prompts([6, 9]), max_new_tokens=9, assistant_model=drafter, return_dict_in_generate=True
+    )
+    assert max(steps) > 16
+    assert len(steps) <= (drafter.max_depth - 1) * (output.speculation.passes - 1)
+
+
+def test_the_gate_opens_only_where_the_network_has_gained_more_than_its_time():
+    gate, budget = NetworkGate(), DraftBudget([0.1], 4, tokens_per_second=100)
+    for _ in range(200):
+        gate.learn(0.1, gained=1, seconds=0.003)
+        gate.learn(0.5, gained=0, seconds=0.003)
+        gate.learn(0.95, gained=0, seconds=0.003)
+    assert [gate.is_open(confidence, budget) for confidence in (0.1, 0.5, 0.95)] == [True, False, False]
+    assert any(gate.is_open(0.5, budget) for _ in range(600))  # it is tried again
+
+
+def test_a_merged_network_rests_while_its_gate_is_shut_and_learns_its_gain_while_it_is_open(llama, monkeypatch):
+    prompt, learned = random_prompts([9]), []
+    plain = llama.generate(**prompt, max_new_tokens=24)
+    drafter = network_drafter("dflash", llama, retrieval=True)
+    monkeypatch.setattr(drafter.gate, "learn", lambda *given: learned.append(given))
+    monkeypatch.setattr(drafter.gate, "is_open", lambda *_: False)
+    assert torch.equal(llama.generate(**prompt, max_new_tokens=24, assistant_model=drafter), plain)
+    assert not learned
+    drafter = network_drafter("dflash", llama, retrieval=True, budget=8)
+    monkeypatch.setattr(drafter.gate, "learn", lambda *given: learned.append(given))
+    drafter.begin = Tips(drafter, [plain[0, 9:].tolist()])
+    llama.generate(**prompt, max_new_tokens=24, assistant_model=drafter)
+    assert sum(gained for _, gained, _ in learned) >= 12  # the tips, which retrieval cannot know
+    assert all(seconds > 0 for _, _, seconds in learned)
 
 
 def test_hooks_on_the_embedding_and_head_do_not_fire_for_drafts():

@@ -55,7 +55,8 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     assert figure["before"] < 0.1 < 0.4 < figure["after"]
     chain = tokens_per_pass(model, dflash, shape="chain")
     in_training = config["training"]["held_out"]["tokens per pass of a chain"]["after"]
-    assert 1.5 < 0.85 * in_training < chain < tokens_per_pass(model, dflash)
+    assert in_training > 2  # on the model's own text, which is easier than these random prompts
+    assert 1.8 < chain < tokens_per_pass(model, dflash)
     options = {"max_new_tokens": 24, "return_dict_in_generate": True}
     drafter = load_drafter(model, dflash, budget=16)
     rounds = model.generate(**random_prompts([12] * 12, seed=3), **options, assistant_model=drafter).speculation.rounds

@@ -115,7 +115,7 @@ def test_two_processes_resume_a_run_of_one_and_match_it_in_held_out_loss(model_f
     shared = json.loads((tmp_path / "two" / "config.json").read_text())["training"]["held_out"]["loss"]
     assert shared == pytest.approx(alone, rel=0.01)
     assert alone["after"] < 0.7 * alone["before"]
-    assert [line[:13] for line in done.stderr.splitlines() if line.startswith("Training")] == [
+    assert [line[:13] for line in done.stderr.splitlines() if line.startswith("Training:")] == [
         "Training: 8% ",
         "Training: 100",
     ]

@@ -127,7 +127,7 @@ def test_the_model_writes_every_kind_of_prompt_within_the_lengths(model_folder):
         ["Summarize", "summary"],
         ["Question:", "Context:"],
     ]:
-        assert any(one and one in prompt for one in words for prompt in prompts), words
+        assert any(one and one.replace(" ", "") in prompt for one in words for prompt in prompts), words
 
 
 @pytest.mark.parametrize(("method", "recipe"), [("dflash", DistilDFlash), ("dels", FitLocalHead)])

@@ -21,9 +21,10 @@ from .keys import refuse_unknown_keys
 
 _KEYS = (
     *("target_layer_ids", "aux_hidden_state_layer_ids", "mask_token_id", "block_size", "sample_from_anchor"),
-    *("causal", "is_causal", "use_swa", "swa_window_size", "sliding_window_non_causal"),
+    "sliding_window_non_causal",
     *("draft_vocab_size", "num_target_layers", *variants.KEYS),
 )
+_NATIVE_KEYS = ("causal", "is_causal", "use_swa", "swa_window_size")
 _TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
     "dflash": {},
@@ -58,8 +59,9 @@ def read_dflash(checkpoint: Checkpoint, model: Any) -> DFlash | None:
         return None
     layers, own, fields = read(checkpoint, made_for_depth(checkpoint, layer_count(model)))
     sections = ("dflash_config", "transformer_layer_config")
-    refuse_unknown_keys(checkpoint, config, (*_KEYS, *LAYER_KEYS, *sections, *variants.GEMMA_KEYS * is_gemma))
-    for section, known in zip(sections, (_KEYS, LAYER_KEYS), strict=True):
+    keys = (*_KEYS, *_NATIVE_KEYS * (read in (_z_lab, _deepspec)))
+    refuse_unknown_keys(checkpoint, config, (*keys, *LAYER_KEYS, *sections, *variants.GEMMA_KEYS * is_gemma))
+    for section, known in zip(sections, (keys * (read is _z_lab), LAYER_KEYS), strict=True):
         refuse_unknown_keys(checkpoint, checkpoint.setting(config, section, dict, {}), known, f"{section}.")
 
     size = checkpoint.setting(layers, "vocab_size", int, text_config(model).vocab_size)

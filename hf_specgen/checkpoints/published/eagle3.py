@@ -15,7 +15,8 @@ from .keys import refuse_unknown_keys
 logger = logging.getLogger(__name__)
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
-_KEYS = (*_SWITCHES, _TAPS, "use_aux_norm", "target_layer_ids", "draft_vocab_size", "logit_scale", "num_target_layers")
+_INNER_KEYS = (*_SWITCHES, _TAPS, "use_aux_norm")
+_KEYS = (*_INNER_KEYS, "target_layer_ids", "draft_vocab_size", "logit_scale", "num_target_layers")
 _AUX_NORMS = {f"fc_norm.{index}.": f"aux_norm_{name}." for index, name in enumerate(("low", "mid", "high"))}
 
 
@@ -29,7 +30,7 @@ def read_eagle3(checkpoint: Checkpoint, model: Any) -> Eagle3 | None:
     layers = config if is_flat else checkpoint.setting(config, "transformer_layer_config", dict)
     inner = checkpoint.setting(config, "eagle_config", dict, {})
     refuse_unknown_keys(checkpoint, config, (*_KEYS, *LAYER_KEYS, "eagle_config", "transformer_layer_config"))
-    refuse_unknown_keys(checkpoint, inner, _KEYS, "eagle_config.")
+    refuse_unknown_keys(checkpoint, inner, _INNER_KEYS, "eagle_config.")
     if not is_flat:
         refuse_unknown_keys(checkpoint, layers, LAYER_KEYS, "transformer_layer_config.")
     if checkpoint.setting(layers, "num_hidden_layers", int, 1) != 1:

@@ -32,6 +32,7 @@ _FIXED = {
     "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
+    "is_neox_style": True,
     "parallel_draft_step": 1,
     "attention_value_scale": 1,
 }

@@ -123,6 +123,7 @@ def _one_layer(checkpoint: Checkpoint, model: Any, layout: Layout, weights: dict
         **{"num_hidden_layers": 1, "vocab_size": 1, "layer_types": ["full_attention"]},
         **{"first_k_dense_replace": int(not has_experts), "mlp_layer_types": ["sparse" if has_experts else "dense"]},
         **{"mlp_only_layers": [] if has_experts else [0], "decoder_sparse_step": 1},
+        "num_nextn_predict_layers": 0,  # MiMo's own decoder class would build a head too
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
     }
     vars(config).update({name: value for name, value in changes.items() if name in vars(config)})

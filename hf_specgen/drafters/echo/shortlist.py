@@ -1,6 +1,7 @@
 """The output head of ECHO's inner loop. The whole head can take as long to read as the early layers."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,10 @@ class ShortlistHead:
         self._first, self._others = operators.forward_for(first) or first, torch.zeros(0, dtype=torch.long)
 
     @classmethod
-    def of(cls, head: object, operators: Operators) -> "ShortlistHead | None":
+    def of(cls, head: Any, operators: Operators) -> "ShortlistHead | None":
         """None if the head is small, or its weights cannot be sliced."""
         is_plain = type(head) is nn.Linear and type(head.weight) is nn.Parameter and not head.weight.is_meta
-        return cls(head, operators) if is_plain and head.out_features > 2 * FEWEST else None  # type: ignore[arg-type, attr-defined]
+        return cls(head, operators) if is_plain and head.out_features > 2 * FEWEST else None
 
     def also_score(self, tokens: Iterable[int]) -> None:
         others = [token for token in set(tokens) if self._count <= token < self._head.out_features]

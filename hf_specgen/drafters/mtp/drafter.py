@@ -11,6 +11,7 @@ from ...checkpoints import Contents
 from ...hf.ragged_attention import Ragged
 from ...hf.versions import CACHE_NAMES
 from ...runner.layers import Halt
+from ...utils.text import first_sentence
 from ..network.stepwise import Step, StepwiseDrafter, attention_backend_for
 
 
@@ -21,6 +22,23 @@ class MtpDrafter(StepwiseDrafter):
     """
 
     method = "mtp"
+
+    def __init__(self, model: Any, *arguments: Any, **retrieval: Any) -> None:
+        super().__init__(model, *arguments, **retrieval)
+        try:
+            self._try_a_step()
+        except (AttributeError, TypeError, LookupError, RuntimeError) as error:  # such as sparse attention's indexer
+            raise ValueError(
+                f"The attention of this {type(model).__name__}'s head cannot take drafts ({first_sentence(error)}): "
+                "use the source 'self' or 'retrieval'."
+            ) from error
+
+    @torch.no_grad()
+    def _try_a_step(self) -> None:
+        states = self.shared.embedding[:1]
+        zero = states.new_zeros(1, dtype=torch.long)
+        mask = Ragged([zero[None] == 0], "sdpa")
+        self.modules.network(states, zero, zero, self.shared, attention_mask=mask, **_cache(lambda *new: new))
 
     def keys_values(self, network: Any, aux_states: Tensor, following: Tensor, positions: Tensor) -> Tensor:
         """With only one layer they depend only on the inputs, so the layer is halted once it has made them."""

@@ -3,7 +3,8 @@
 from ...core.draft_budget import DraftBudget
 
 BUCKETS = 5
-PRIOR_GAIN = 0.6  # tokens, where retrieval has no idea
+PRIOR_GAIN = 1.5  # tokens, where retrieval has no idea; it is high, so that a good network gets to show its worth
+PRIOR_COUNT, MOST_COUNT = 3, 64
 
 
 class NetworkGate:
@@ -14,19 +15,21 @@ class NetworkGate:
 
     def __init__(self) -> None:
         self._gains, self._seconds = [_prior(bucket) for bucket in range(BUCKETS)], 0.0
+        self._counts = [PRIOR_COUNT] * BUCKETS
 
     def is_open(self, confidence: float, budget: DraftBudget) -> bool:
         bucket = _bucket(confidence)
         if budget.is_worth(self._gains[bucket], self._seconds):
             return True
         # Both estimates drift, so that a network that has stopped is tried again.
-        self._gains[bucket] += max(_prior(bucket) - self._gains[bucket], 0.0) / 256
+        self._gains[bucket] += max(_prior(bucket) - self._gains[bucket], 0.0) / 2048
         self._seconds *= 0.998
         return False
 
     def learn(self, confidence: float, gained: int, seconds: float) -> None:
         bucket = _bucket(confidence)
-        self._gains[bucket] += (gained - self._gains[bucket]) / 48
+        self._counts[bucket] = min(self._counts[bucket] + 1, MOST_COUNT)
+        self._gains[bucket] += (gained - self._gains[bucket]) / self._counts[bucket]
         # The limit keeps one pause of the process from ruling out many later rounds.
         self._seconds += (min(seconds, 2 * self._seconds) - self._seconds) / 8 if self._seconds else seconds / 2
 
@@ -36,4 +39,4 @@ def _bucket(confidence: float) -> int:
 
 
 def _prior(bucket: int) -> float:
-    return PRIOR_GAIN * (1 - (bucket + 0.5) / BUCKETS)
+    return PRIOR_GAIN * (1 - 0.75 * (bucket + 0.5) / BUCKETS)

@@ -8,12 +8,13 @@ import torch
 from torch.nn.functional import silu
 
 from hf_specgen import LongShortFusion, load_drafter
+from hf_specgen.drafters.dels import shortlist
 from hf_specgen.networks.dflash import Blocks
 
 from ...api.test_loading import assert_one_sentence
 from ...support.networks import network_drafter
 from ...support.tiny import VOCABULARY, random_prompts
-from .reference import DRAFT_TOKENS, assert_offered, features, offers
+from .reference import DRAFT_TOKENS, assert_offered, draft_logits, features, offers
 
 WIDTH, STATE, RANK = 64, 10, 6
 COUNTS = torch.arange(VOCABULARY - 3) * 7 % 50
@@ -83,19 +84,52 @@ def head(target, tmp_path):
     return tmp_path
 
 
+def reordered(long, fused, count):
+    """DFlash's likeliest tokens share their probability out by the fused scores, and the others get none."""
+    listed = long.topk(min(count, len(long))).indices
+    probabilities = torch.zeros_like(long).index_copy(0, listed, fused[listed].softmax(dim=0))
+    return probabilities * long.softmax(dim=0)[listed].sum()
+
+
+def test_only_a_shortlist_is_fused_and_sampling_leaves_the_other_tokens_as_they_were(target, dflash, head, monkeypatch):
+    monkeypatch.setattr(shortlist, "SHORTLIST", 10)
+    short, drafter = published("low rank", target)[2], load_drafter(target, dflash, local_head=head, budget=24)
+    found = draft_logits(target, drafter)
+    offered = {(ids.shape[1], path): own for ids, paths in offers(target, drafter) for path, own in paths.items()}
+    assert sum(len(path) > 1 for _, path, _ in found) > 3
+    for ids, path, logits in found:
+        long = block_logits(target, drafter, ids)[len(path), DRAFT_TOKENS]
+        expected = long.softmax(dim=0)
+        if path:
+            listed = reordered(long, long + 0.3 * (short(path) - PRIOR)[DRAFT_TOKENS], 10)
+            expected = listed.where(listed > 0, expected)
+            if (children := offered.get((ids.shape[1], path))) is not None:
+                assert dict(children) == pytest.approx(
+                    {int(DRAFT_TOKENS[at]): listed[at].item() for at in listed.nonzero()}, abs=1e-4
+                )
+        torch.testing.assert_close(logits.softmax(dim=0)[DRAFT_TOKENS], expected, atol=1e-4, rtol=0)
+
+
+def block_logits(target, drafter, ids):
+    network = drafter.modules.network
+    context = network.read(features(target, ids[:, :-1], drafter.aux_layers)[0], 0)
+    return target.lm_head(
+        network([Blocks(context, 0, torch.tensor([ids.shape[1] - 1]), ids[0, -1:])], drafter.shared)[0]
+    )
+
+
 @pytest.mark.parametrize("layout", ["low rank", "target head", "factorised", "merged", "markov", "merged markov"])
-def test_every_branch_is_fused_as_in_the_paper(target, dflash, tmp_path, layout):
+def test_every_branch_is_fused_as_in_the_paper(target, dflash, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(shortlist, "SHORTLIST", VOCABULARY)
     name, content, short = published(layout, target)
     torch.save(content, tmp_path / name)
     torch.save({"counts": COUNTS}, tmp_path / "loss_mask_unigram.pt")
     alpha, beta = [0.9, 0.5, 0.7], 0.2
     drafter = load_drafter(target, dflash, local_head=tmp_path, alpha=alpha, beta=beta, budget=40)
-    network, rounds = drafter.modules.network, offers(target, drafter)
+    rounds = offers(target, drafter)
     assert len({path[0] for _, found in rounds for path in found if len(path) > 1}) > 2
     for ids, found in rounds:
-        context = network.read(features(target, ids[:, :-1], drafter.aux_layers)[0], 0)
-        block = Blocks(context, 0, torch.tensor([ids.shape[1] - 1]), ids[0, -1:])
-        long = target.lm_head(network([block], drafter.shared)[0])
+        long = block_logits(target, drafter, ids)
         for path, children in found.items():
             fused = long[len(path)] + (alpha[len(path) - 1] * short(path) - beta * PRIOR if path else 0)
             assert_offered(children, fused[DRAFT_TOKENS], DRAFT_TOKENS)

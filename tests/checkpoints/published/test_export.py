@@ -78,6 +78,16 @@ def test_the_keys_that_fail_silently(target, tmp_path, capsys):
     assert (weights["d2t"].tolist(), weights["t2d"].nonzero()[:, 0].tolist()) == ([0, 1, 3], [0, 2, 5])
 
 
+@pytest.mark.parametrize("change", [{"is_causal": True}, {"dflash_config": {"causal": True}}])
+def test_a_key_of_another_format_is_not_ignored(target, tmp_path, change):
+    save(target, tmp_path)
+    export(target, tmp_path)
+    path = tmp_path / "theirs" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=f"sets `{next(iter(change))}"):
+        load_drafter(target, tmp_path / "theirs")
+
+
 def test_only_an_earlier_export_is_replaced_and_only_on_request(target, tmp_path, capsys):
     save(target, tmp_path)
     assert [export(target, tmp_path), export(target, tmp_path), export(target, tmp_path, "--overwrite")] == [0, 2, 0]
