@@ -1,12 +1,15 @@
 """The order of the training texts, and each process's share of them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from .recipe import Batch, Recipe
+from .recipe import Batch, ReadText, Recipe
+from .target_states import TargetStates
+from .texts import Texts
 
 
 class _Epochs(Sampler[int]):
@@ -23,6 +26,10 @@ class _Epochs(Sampler[int]):
             skipped = 0
 
 
+def _batch(texts: Texts, states: TargetStates, indices: list[int]) -> Batch:
+    return list(map(ReadText, (texts[index] for index in indices), states.of(indices)))
+
+
 def batches_from(step: int, recipe: Recipe) -> tuple[Iterator[Batch], int]:
     """This process's batches from that step on, and how many of them make one step."""
     job, size = recipe.job, len(recipe.corpus.training)
@@ -32,7 +39,7 @@ def batches_from(step: int, recipe: Recipe) -> tuple[Iterator[Batch], int]:
         range(size),  # type: ignore[arg-type]
         batch_size=together,
         sampler=_Epochs(size, job.seed, step * recipe.batch_size),
-        collate_fn=recipe.training_batch,
+        collate_fn=partial(_batch, recipe.corpus.training, recipe.states),
         generator=torch.Generator(),  # or it would draw from the caller's
     )
     return iter(job.accelerator.prepare_data_loader(loader, device_placement=False)), share // together

@@ -69,9 +69,6 @@ class Recipe(nn.Module, ABC):
         with mixed_precision(self.job.model.device):
             return self.loss(batch)
 
-    def training_batch(self, indices: Sequence[int]) -> Batch:
-        return list(map(ReadText, (self.corpus.training[index] for index in indices), self.states.of(indices)))
-
     def batch_of(self, texts: Sequence[Text]) -> Batch:
         return list(map(ReadText, texts, self._read(texts)))
 

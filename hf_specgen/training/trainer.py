@@ -39,9 +39,10 @@ def fit(job: Job, recipe: Recipe) -> None:
     step, progress = state.load()
     batches, passes = batches_from(step, recipe)
     stride, count, next_save = 1 / recipe.steps, 1, monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+    first_step, first_time = step, monotonic()
     with job.bar("Training", 100, "%", int(100 * progress)) as bar:
         while progress < _END:
-            start, results = monotonic(), []
+            results: list[Tensor] = []
             while len(results) < count and progress < _END:
                 recipe.progress = middle = min(progress + stride / 2, 1.0)
                 rate = (job.lr or recipe.learning_rate) * min(middle / WARM_UP, (1 - middle) / (1 - WARM_UP))
@@ -50,7 +51,7 @@ def fit(job: Job, recipe: Recipe) -> None:
                 step, progress = step + 1, progress + stride
             loss = _checked_mean(job, results)
             job.accelerator.log({"loss": loss, "learning rate": rate}, step=step)
-            seconds, left = (monotonic() - start) / len(results), job.seconds_until(TRAINING_TIME)
+            seconds, left = (monotonic() - first_time) / (step - first_step), job.seconds_until(TRAINING_TIME)
             seconds, left, is_due = job.broadcast((seconds + 1e-9, left, monotonic() >= next_save))
             progress = progress if left > 0 else 1.0
             stride = max(1 / recipe.steps, (1 - progress) * seconds / max(left, seconds))

@@ -49,13 +49,13 @@ def tune_fusion(
         scores = {pair: float((one[:, draft] * (reaches + 0.1)).sum()) for pair, one in tried.items()}
         pairs.append(max(scores, key=scores.__getitem__))
         tuned[:, draft] = tried[pairs[-1]][:, draft]
-    before = chain_tokens(tried[0, 0]).mean().item()
-    results = {f"at alpha and beta {DEFAULT_WEIGHT}": tried[DEFAULT_WEIGHT, DEFAULT_WEIGHT], "tuned": tuned}
+    alpha, beta = map(list, zip(*pairs, strict=True))
+    before, name = chain_tokens(tried[0, 0]).mean().item(), "tokens per pass of a chain, at alpha {} and beta {}"
     figures = {
-        f"tokens per pass of a chain, {name}": {"before": before, "after": chain_tokens(one).mean().item()}
-        for name, one in results.items()
+        name.format(*pair): {"before": before, "after": chain_tokens(one).mean().item()}
+        for pair, one in (((DEFAULT_WEIGHT,) * 2, tried[DEFAULT_WEIGHT, DEFAULT_WEIGHT]), ((alpha, beta), tuned))
     }
-    return {"alpha": [alpha for alpha, _ in pairs], "beta": [beta for _, beta in pairs]}, figures
+    return {"alpha": alpha, "beta": beta}, figures
 
 
 def _shortlists(

@@ -103,7 +103,7 @@ def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_
     figures = train("dels", model, tmp_path, tokens=9000, epochs=10, head=head, dflash=dflash)
     hook.remove()
     config = json.loads((tmp_path / "config.json").read_text())
-    tuned = figures["tokens per pass of a chain, tuned"]
+    tuned = figures["tokens per pass of a chain, at alpha {alpha} and beta {beta}".format(**config["options"])]
     assert len(config["options"]["alpha"]) == len(config["options"]["beta"]) == 2  # one for each later draft
     assert tuned["after"] > tuned["before"]
     assert config["draft_model"] == "dflash"
