@@ -19,7 +19,7 @@ from .recipe import Batch, Recipe
 from .sampled_softmax import SampledSoftmax
 from .tune_fusion import tune_fusion
 
-RANK, STATE_SIZE = 256, 512
+RANK = 256  # also the size of the GRU's input and state; a larger one would slow every round
 # Each step draws its window length from these; most are short, since long drafts are rarely accepted.
 LENGTHS = (2, 3, 3, 15)
 DECAY, DROPOUT = 7.0, 0.1
@@ -45,7 +45,9 @@ class FitLocalHead(Recipe):
         rank = min(RANK, width)
         config = LocalHeadConfig(size, width, rank, rank, None, "projected")
         if head == "gru":
-            config = LocalHeadConfig(size, width, rank, width, min(STATE_SIZE, 2 * width), silu=True)
+            config = LocalHeadConfig(size, width, rank, rank, min(RANK, 2 * width), "projected", silu=True)
+        if head == "gru" and job.checkpoint.is_version_1:
+            config = LocalHeadConfig(size, width, rank, width, min(512, 2 * width), silu=True)
         with job.seeded(2):
             self.head = LocalHead(config).to(job.model.device)
         torch.nn.init.zeros_(self.head.rank_to_hidden.weight)
@@ -91,7 +93,7 @@ class FitLocalHead(Recipe):
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
         reads: Any = (
             self.head.embed_down_proj.weight
-            if self.head.config.state_size is None
+            if self.head.config.inputs == "projected"
             else self.head.prefix_gru.weight_ih_l0
         )
         reads *= self._gain

@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
-
-import torch
 
 from ...checkpoints import Contents
 from ...checkpoints.local_heads import LoadedHead
@@ -17,10 +14,10 @@ from ...utils.machine import send
 from ..base import DraftOutput, Settings
 from ..device import DeviceSteps
 from ..dflash.branches import BranchingDrafter, Nodes, Scores, handed_to
-from ..dflash.drafter import Block, DFlashDrafter
+from ..dflash.drafter import Block
 from ..network.drafter import NetworkState
 from .fusion import LongShortFusion, Schedule
-from .shortlist import FusedOutput, FusedStep, Shortlist
+from .shortlist import FusedOutput, FusedStep, Shortlists, put_into, shortlist_of
 from .steps import DeLSSteps
 
 
@@ -57,35 +54,44 @@ class DeLSDrafter(BranchingDrafter):
 
     def rescore(self, network: Any, nodes: Nodes) -> Scores:
         """The first draft is DFlash's alone, and the head never reads the root."""
+        assert isinstance(nodes.depths, int)  # only the steps on the device call this
         if not nodes.depths:
             return Scores(nodes.logits)
-        listed, states = Shortlist.of(nodes.logits), self.fusion.step(nodes.tokens, nodes.before)
-        fused = self.fusion.fuse(listed.logits, states, nodes.depths, listed.places)
-        return Scores(listed.put_into(nodes.logits, fused), states)
+        (listed, places), states = shortlist_of(nodes.logits), self.fusion.step(nodes.tokens, nodes.before)
+        return Scores(put_into(nodes.logits, places, self._fused(listed, places, nodes.depths, states)), states)
+
+    def _fused(self, listed: Tensor, places: Tensor, depth: int, states: Tensor) -> Tensor:
+        """`listed` and `places` have one row for each of the `states`, or one for all."""
+        fixed, rows = self.fusion.terms(listed, places, depth)
+        return fixed + (rows @ self.fusion.features(states)[..., None])[..., 0]
 
     def _after(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
-        """As `rescore`, but without ever touching the whole vocabulary. All rows start a round together."""
+        """As `rescore`, but without touching the whole vocabulary again. All rows start a round together."""
         if [()] in paths.values():
-            return DFlashDrafter._after(self, paths)
-        depths = {state: [len(path) for path in own] for state, own in paths.items()}
-        parts = [[one[own] for one in self._shortlist(state.scratch)] for state, own in depths.items()]
-        listed = Shortlist(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
-        nodes = [(state.scratch, path) for state, own in paths.items() for path in own]
-        states = self.fusion.step(send([path[-1] for _, path in nodes], listed.places.device), handed_to(nodes))
+            lists = Shortlists([state.scratch.output for state in paths])
+            for owner, state in enumerate(paths):
+                state.scratch.shortlist = lists, owner
+        by_depth: dict[int, list[tuple[Block, TokenPath]]] = {}
+        for state, own in paths.items():
+            for path in own:
+                by_depth.setdefault(len(path), []).append((state.scratch, path))
+        found = {}
+        for depth, nodes in by_depth.items():  # one depth, unless a copy or a grammar led a row further
+            step = self._step(depth, nodes)
+            found.update({node: (step, number) for number, node in enumerate(nodes)})
+        return {state: FusedOutput([found[state.scratch, path] for path in own]) for state, own in paths.items()}
+
+    def _step(self, depth: int, nodes: list[tuple[Block, TokenPath]]) -> FusedStep:
+        lists, owners = nodes[0][0].shortlist[0], [block.shortlist[1] for block, _ in nodes]
+        listed, places = lists.logits[depth], lists.places[depth]
+        if len(listed) > 1:
+            listed, places = listed[owners], places[owners]
+        if not depth:
+            return FusedStep(lists, depth, owners, listed)
+        states = self.fusion.step(send([path[-1] for _, path in nodes], places.device), handed_to(nodes))
         for (block, path), own in zip(nodes, states, strict=True):
             block.by_path[path] = own
-        all_depths = [len(path) for _, path in nodes]
-        same = all_depths[0] if len(set(all_depths)) == 1 else all_depths
-        step = FusedStep(listed, self.fusion.fuse(listed.logits, states, same, listed.places), self.draft_tokens)
-        return {
-            state: FusedOutput(step, slice(end - len(own), end), state.scratch.output, own)
-            for (state, own), end in zip(depths.items(), accumulate(map(len, depths.values())), strict=True)
-        }
-
-    @staticmethod
-    def _shortlist(block: Block) -> Shortlist:
-        block.shortlist = block.shortlist or Shortlist.of(block.output.logits)
-        return block.shortlist
+        return FusedStep(lists, depth, owners, self._fused(listed, places, depth, states))
 
     def contents(self) -> Contents:
         own, counts = with_network(super().contents(), self._head.network), self._head.counts

@@ -77,7 +77,7 @@ class LongShortFusion(LogitsProcessor):
         draft = input_ids[:, self.prompt_length :]
         if not draft.shape[1]:
             return scores
-        return self.fuse(scores, self.read(draft[:, -WINDOW:]), [draft.shape[1]] * len(draft))
+        return self.fuse(scores, self.read(draft[:, -WINDOW:]), draft.shape[1])
 
     def read(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:
         """The head's state for each row of `tokens`, going on from `states` or starting afresh."""
@@ -95,23 +95,28 @@ class LongShortFusion(LogitsProcessor):
             self._is_padding = None if self._is_padding is None else self._is_padding.to(device)
         return fingerprint(self._head), frozen([self._rows, self._is_padding, self._prior, self.alpha, self.beta])
 
-    def fuse(self, scores: Tensor, states: Tensor, depths: Sequence[int] | int, listed: Tensor | None = None) -> Tensor:
-        """`depths` say how many tokens each row's head has read, or all of them.
-
-        If only some tokens are scored, `listed` holds their places in the vocabulary, for each row.
-        """
-
-        def weights(values: tuple[float, ...]) -> Tensor | float:
-            if isinstance(depths, int):
-                return values[min(depths, len(values)) - 1]
-            return states.new_tensor([[values[min(depth, len(values)) - 1]] for depth in depths])
-
-        features, chosen = self._head.features(states), slice(None) if listed is None else listed.to(states.device)
-        short = features @ self._rows.T if listed is None else (self._rows[chosen] * features[:, None]).sum(dim=-1)
-        correction = weights(self.alpha) * short - weights(self.beta) * self._prior[chosen]
+    def fuse(self, scores: Tensor, states: Tensor, depth: int) -> Tensor:
+        """`depth` says how many tokens the head has read."""
+        correction = (_at(self.alpha, depth) * self.features(states)) @ self._rows.T - _at(
+            self.beta, depth
+        ) * self._prior
         if self._is_padding is not None:
-            correction = correction.masked_fill(self._is_padding[chosen], -torch.inf)
+            correction = correction.masked_fill(self._is_padding, -torch.inf)
         return scores + correction.to(scores.device)
+
+    def features(self, states: Tensor) -> Tensor:
+        return self._head.features(states)
+
+    def terms(self, scores: Tensor, places: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """For only the tokens at `places`, the fusion is the first term plus the second times the head's features."""
+        fixed = scores - _at(self.beta, depth) * self._prior[places]
+        if self._is_padding is not None:
+            fixed = fixed.masked_fill(self._is_padding[places], -torch.inf)
+        return fixed, _at(self.alpha, depth) * self._rows[places]
+
+
+def _at(schedule: tuple[float, ...], depth: int) -> float:
+    return schedule[min(depth, len(schedule)) - 1]
 
 
 def _schedule(name: str, given: Any) -> tuple[float, ...]:

@@ -1,64 +1,70 @@
 """The local head reorders only DFlash's likeliest tokens. Together they keep the probability that DFlash gave them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
 
+import torch
 from torch import Tensor
 
-from ...core.top_k import TopK, as_top_k, largest
+from ...core.top_k import TopK, largest
 from ..base import DraftOutput
 from ..network.output import NetworkOutput
 
 SHORTLIST = 32
 
 
-class Shortlist(NamedTuple):
-    """Each tensor has one row for each slot or node."""
-
-    logits: Tensor
-    places: Tensor  # in the draft vocabulary
-    share: Tensor  # of the probability, [rows, 1]
-
-    @classmethod
-    def of(cls, logits: Tensor) -> "Shortlist":
-        values, places = largest(logits, SHORTLIST)
-        return cls(values, places, (values.logsumexp(-1, keepdim=True) - logits.logsumexp(-1, keepdim=True)).exp())
-
-    def put_into(self, logits: Tensor, fused: Tensor) -> Tensor:
-        """The logits of the whole vocabulary, where `fused` are the new scores of the listed tokens."""
-        return logits.scatter(1, self.places, fused.log_softmax(dim=-1) + self.logits.logsumexp(dim=-1, keepdim=True))
+def shortlist_of(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the listed tokens' logits and their places in the draft vocabulary."""
+    return largest(logits, SHORTLIST)
 
 
-@dataclass
+def put_into(logits: Tensor, places: Tensor, fused: Tensor) -> Tensor:
+    """The logits of the whole vocabulary, where `fused` are the new scores of the listed tokens."""
+    return logits.scatter(1, places, fused.log_softmax(-1) + logits.gather(1, places).logsumexp(-1, keepdim=True))
+
+
+class Shortlists:
+    """Those of one round, for all sequences. Each tensor is [depth, sequence, ...]."""
+
+    def __init__(self, blocks: list[NetworkOutput]) -> None:
+        self.blocks, logits = blocks, torch.stack([block.logits for block in blocks], dim=1)
+        self.logits, self.places = (one.unflatten(0, logits.shape[:2]) for one in shortlist_of(logits.flatten(0, 1)))
+        self.shares = logits.softmax(dim=-1).gather(2, self.places).sum(dim=-1).nan_to_num().tolist()
+        self.tokens = (self.places if blocks[0].tokens is None else blocks[0].tokens[self.places]).tolist()
+
+
 class FusedStep:
-    """One step of the head, for the nodes of all sequences."""
+    """The scores after the nodes of one depth. `owners` says which sequence each node is in."""
 
-    listed: Shortlist
-    fused: Tensor
-    tokens: Tensor | None  # the target's token for each place
+    def __init__(self, lists: Shortlists, depth: int, owners: list[int], scores: Tensor) -> None:
+        self.lists, self.depth, self.owners, self.scores = lists, depth, owners, scores
 
     @cached_property
-    def top_k(self) -> list[TopK]:
-        probabilities, order = (self.fused.softmax(dim=-1) * self.listed.share).sort(descending=True)
-        places = self.listed.places.gather(1, order)
-        return as_top_k(places if self.tokens is None else self.tokens[places], probabilities)
+    def probabilities(self) -> list[list[float]]:
+        return self.scores.softmax(dim=-1).nan_to_num().tolist()
+
+    def top_k(self, node: int, count: int) -> TopK:
+        tokens, share = (one[self.depth][self.owners[node]] for one in (self.lists.tokens, self.lists.shares))
+        best = sorted(zip(tokens, self.probabilities[node], strict=True), key=itemgetter(1), reverse=True)[:count]
+        return tuple([token for token, _ in best]), tuple([share * probability for _, probability in best])
 
 
 class FusedOutput(DraftOutput):
-    """One sequence's part of a step. `block` is DFlash's own output, with one row for each depth."""
+    """One sequence's nodes, each given by its step and its number in that step."""
 
-    def __init__(self, step: FusedStep, rows: slice, block: NetworkOutput, depths: list[int]) -> None:
-        self._step, self._rows, self._block, self._depths = step, rows, block, depths
+    def __init__(self, nodes: list[tuple[FusedStep, int]]) -> None:
+        self._nodes, self._depths = nodes, [step.depth for step, _ in nodes]
+        self._lists, self._owner = nodes[0][0].lists, nodes[0][0].owners[nodes[0][1]]
 
     @property
     def hidden_states(self) -> Tensor:  # type: ignore[override]
-        return self._block.hidden_states[self._depths]
+        return self._lists.blocks[self._owner].hidden_states[self._depths]
 
     def top_k(self, count: int) -> list[TopK]:
-        return [(tokens[:count], shares[:count]) for tokens, shares in self._step.top_k[self._rows]]
+        return [step.top_k(node, count) for step, node in self._nodes]
 
     def target_logits(self) -> Tensor:
-        listed = Shortlist(*(one[self._rows] for one in self._step.listed))
-        logits = listed.put_into(self._block.logits[self._depths], self._step.fused[self._rows])
-        return replace(self._block, logits=logits).target_logits()
+        block, fused = self._lists.blocks[self._owner], torch.stack([step.scores[node] for step, node in self._nodes])
+        logits = put_into(block.logits[self._depths], self._lists.places[self._depths, self._owner], fused)
+        return replace(block, logits=logits).target_logits()
