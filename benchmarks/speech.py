@@ -4,10 +4,11 @@ python -m benchmarks.speech RECORDING...
 """
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from time import perf_counter
 
+import torch
 import transformers
 from transformers.pipelines.audio_utils import ffmpeg_read
 
@@ -26,7 +27,9 @@ def main(recordings: list[str]) -> None:
         "ours, 20 drafts as in Transformers": hf_specgen.load_drafter(model, tiny, budget=21),
         "ours, budget=32": hf_specgen.load_drafter(model, tiny, budget=32),
     }
-    passes, seconds, tokens, plain = Counter(), Counter(), 0, None
+    passes: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
+    tokens, plain = 0, torch.empty(0)
 
     def count(*_: object) -> None:
         passes[name] += 1
@@ -34,7 +37,7 @@ def main(recordings: list[str]) -> None:
     model.proj_out.register_forward_hook(count)
     for index, path in enumerate([recordings[0], *recordings]):  # the first call warms up
         if index == 1:
-            passes, seconds, tokens = Counter(), Counter(), 0
+            passes, seconds, tokens = Counter(), defaultdict(float), 0
         inputs = extractor(ffmpeg_read(Path(path).read_bytes(), 16000), sampling_rate=16000, return_tensors="pt")
         for name, assistant in assistants.items():
             start = perf_counter()

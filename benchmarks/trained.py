@@ -92,13 +92,14 @@ class Bench:
 
     def echo_costs(self) -> None:
         """The time of one step of the inner loop on four nodes, over that of a whole pass on them."""
-        tree, copy = Tree.chain(self.rows[0][-4:]), load_drafter(self.model, "self")
-        runner = copy.runner_for(self.model)
+        copy: Any = load_drafter(self.model, "self")
+        tree, runner = Tree.chain(self.rows[0][-4:]), copy.runner_for(self.model)
         for layers in EXITS:
             batch: Any = runner.open_empty(EarlyExitBatch, exit_layer=layers)
             batch.append({batch.add(self.rows[0][:-4], 16): []})
             low_bit, work = batch.view_of(copy._draft_model(runner, fused=True)), {0: Nodes.all(tree)}
-            gate, shortlist, seconds = LayerGate(low_bit), batch._shortlist, {}
+            gate, shortlist = LayerGate(low_bit), batch._shortlist
+            seconds: dict[str, list[float]] = {}
             for name in ["whole pass", "whole head", "shortlist", "4 bits", "all layers in 4 bits"] * 15:
                 batch._shortlist, batch._explored, start = (
                     shortlist if name == "shortlist" else None,
@@ -116,7 +117,8 @@ class Bench:
 
     def echo_break_even(self) -> None:
         """The early layers really run, but their predictions are replaced by ones of a set quality."""
-        plain, text = load_drafter(self.model, remember=False), []
+        plain = load_drafter(self.model, remember=False)
+        text: list[int] = []
 
         def write(row: list[int]) -> None:
             text[:] = row + self.run(row, plain).answers[0]

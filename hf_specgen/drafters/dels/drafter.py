@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from ...checkpoints import Contents
 from ...checkpoints.local_heads import LoadedHead
 from ...checkpoints.networks import COUNTS, with_network
