@@ -21,6 +21,7 @@ from ..utils.version import __version__
 EXPORT_MARK = "hf_specgen_version"
 SPECULATORS_VERSION = "0.9.0"  # the release that the tests load it with
 EAGLE3_CHAIN = 3
+_NOT_EXPORTED = ("head_norms", "is_gemma", "keys_as_values", "rotary_dim")
 
 
 def export_drafter(drafter: Any, model: Any, folder: Path, overwrite: bool) -> None:
@@ -107,11 +108,13 @@ def _eagle3(own: Eagle3Config) -> dict[str, Any]:
 
 
 def _layers(layer: LayerConfig, vocabulary_size: int, windows: list[int | None]) -> dict[str, Any]:
+    if not layer.head_norms and layer.hidden_size % layer.num_attention_heads:
+        raise _inexpressible("a Llama layer whose number of heads does not divide its width")
     window = next((one for one in windows if one is not None), None)
     return {
         "model_type": "qwen3" if layer.head_norms else "llama",
         "vocab_size": vocabulary_size,
-        **{key: one for key, one in vars(layer).items() if key not in ("head_norms", "is_gemma", "keys_as_values")},
+        **{key: one for key, one in vars(layer).items() if key not in _NOT_EXPORTED},
         "rope_theta": layer.rope_parameters["rope_theta"],  # for readers on Transformers 4
         "hidden_act": "silu",
         "num_hidden_layers": len(windows),

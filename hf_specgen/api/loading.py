@@ -21,13 +21,14 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
         model: The model to speed up. It is not changed.
         source: `"retrieval"`, the default; `"self"`, a low-bit copy of the model; `"mtp"`, the head in its own
             checkpoint; `"auto"` for the best of those; `"echo"`; a small language model or a Gemma 4 assistant; or
-            a folder or Hub id that holds one, a drafter trained here, or a published DFlash, DSpark or EAGLE-3 one.
+            a folder or Hub id that holds one, a drafter trained here, or a published one such as DFlash or EAGLE-3.
         budget: The most tokens of one row in a pass of `model`, from 1 to 256. `None` chooses each round from
             measured cost, and `1` is plain decoding on our kernels.
         **options: `shape`, `kernels`, `graphs`, `prepack`, `remember`, `retrieval` and `capacity`; `bits` for self
             and auto; `exit_layer`, `rule`, `buffer` and `width` for echo; `tokenizer` and `assistant_tokenizer` for a
-            draft model; `local_head`, `alpha`, `beta` and `prior` for DeLS-Spec on DFlash; `scale_embeddings` and
-            `ignore_keys` for published checkpoints; and the usual Hub arguments. See docs/api.md.
+            draft model; `adapt` for trained drafters; `local_head`, `alpha`, `beta` and `prior` for DeLS-Spec;
+            `blocks` for SpecBlock; `mode` and `threshold` for FlexDraft; `scale_embeddings` and `ignore_keys` for
+            published checkpoints; and the usual Hub arguments. See docs/api.md.
     """
     target = checked_model(model)
     settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})

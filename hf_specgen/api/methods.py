@@ -14,16 +14,20 @@ from ..drafters.draft_model import ModelDrafter, vocabulary_between
 from ..drafters.dspark import DSparkDrafter
 from ..drafters.eagle3 import Eagle3Drafter
 from ..drafters.echo import EchoDrafter
+from ..drafters.flexdraft import FlexDraftDrafter
 from ..drafters.gemma4_assistant import AssistantDrafter
+from ..drafters.hspec import HSpecDrafter, HSpecMarkovDrafter
 from ..drafters.mtp import MtpDrafter
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.self_draft import SelfDrafter
+from ..drafters.specblock import SpecBlockDrafter
 from ..hf.pretrained import HUB_OPTIONS
 from ..utils.text import show_value
 from .auto import choose_drafter
 from .sources import Source, load_draft_model
 
 RETRIEVAL_OPTIONS = ("retrieval", "capacity")
+NETWORK_OPTIONS = (*RETRIEVAL_OPTIONS, "adapt")
 TOKENIZER_OPTIONS = ("tokenizer", "assistant_tokenizer")
 
 
@@ -34,9 +38,11 @@ class Method(NamedTuple):
 
 
 def _from_tables(kind: Callable[..., Drafter[Any]]) -> Callable[..., Drafter[Any]]:
-    def make(model: Any, settings: Settings, source: Source, retrieval: bool = True, **options: Any) -> Drafter[Any]:
-        if retrieval is not True:
+    def make(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+        if options.pop("retrieval", True) is not True:
             raise ValueError("This drafter consists of retrieval, which cannot be turned off: leave `retrieval` out.")
+        if options.pop("adapt", True) is not True:
+            raise ValueError("This drafter's tables always adapt: leave `adapt` out, or pass `remember=False`.")
         return kind(model, settings, source.saved, **options)
 
     return make
@@ -66,17 +72,25 @@ def _assistant(model: Any, settings: Settings, source: Source, **retrieval: Any)
     return AssistantDrafter(model, settings, assistant, **retrieval)
 
 
-def _eagle3(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
-    return Eagle3Drafter(model, settings, source.network, source.saved, **_retrieval(options))
+def _from_network(kind: Callable[..., Drafter[Any]]) -> Callable[..., Drafter[Any]]:
+    def make(model: Any, settings: Settings, source: Source, ignore_keys: Any = None, **options: Any) -> Drafter[Any]:
+        return kind(model, settings, source.network, source.saved, **options)
+
+    return make
 
 
-def _retrieval(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in RETRIEVAL_OPTIONS if name in options}
+def _hspec(model: Any, settings: Settings, network: Any, *arguments: Any, **options: Any) -> Drafter[Any]:
+    has_heads = network.config.markov_rank or network.config.confidence_inputs
+    return (HSpecMarkovDrafter if has_heads else HSpecDrafter)(model, settings, network, *arguments, **options)
+
+
+def _taken(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
 
 
 def _dflash(model: Any, settings: Settings, source: Source, prior: Any = None, **options: Any) -> Drafter[Any]:
     """With a local head, which is given or was saved with the network, this is DeLS-Spec."""
-    network, retrieval, hub = source.network, _retrieval(options), _shared_hub_options(source)
+    network, common, hub = source.network, _taken(options, NETWORK_OPTIONS), _shared_hub_options(source)
     if (scaled := options.get("scale_embeddings")) is not None:
         if not isinstance(scaled, bool):
             raise ValueError(f"`scale_embeddings` must be True or False, not {scaled!r}.")
@@ -97,14 +111,14 @@ def _dflash(model: Any, settings: Settings, source: Source, prior: Any = None, *
     ):
         head = head if prior is None else with_prior(head, prior, **hub)
     if head is not None:
-        return DeLSDrafter(model, settings, network, head, source.saved, alpha, beta, **retrieval)
+        return DeLSDrafter(model, settings, network, head, source.saved, alpha, beta, **common)
     if any(value is not None for value in (alpha, beta, prior)):
         raise ValueError("`alpha`, `beta` and `prior` belong to a local head: pass `local_head`, or leave them out.")
-    return kind(model, settings, network, source.saved, **retrieval)
+    return kind(model, settings, network, source.saved, **common)
 
 
 def _draft_model(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
-    retrieval = _retrieval(options)
+    retrieval = _taken(options, RETRIEVAL_OPTIONS)
     tokenizers = [options.pop(name, None) for name in TOKENIZER_OPTIONS]
     for name, given in zip(TOKENIZER_OPTIONS, tokenizers, strict=True):
         if given is not None and not hasattr(given, "get_vocab"):
@@ -115,22 +129,29 @@ def _draft_model(model: Any, settings: Settings, source: Source, **options: Any)
 
 
 METHODS = {
-    "retrieval": Method("the retrieval drafter", ("capacity", "retrieval"), _from_tables(RetrievalDrafter)),
+    "retrieval": Method("the retrieval drafter", NETWORK_OPTIONS, _from_tables(RetrievalDrafter)),
     "echo": Method(
         "the echo drafter",
-        ("capacity", "exit_layer", "rule", "buffer", "width", "retrieval"),
+        ("exit_layer", "rule", "buffer", "width", *NETWORK_OPTIONS),
         _from_tables(EchoDrafter),
     ),
     "self": Method("a low-bit copy of the model", ("bits", *RETRIEVAL_OPTIONS), _self),
     "auto": Method("the source 'auto'", ("bits", *RETRIEVAL_OPTIONS), _auto),
-    "mtp": Method("a multi-token-prediction head", (*RETRIEVAL_OPTIONS, *HUB_OPTIONS), _mtp),
-    "assistant": Method("a Gemma 4 assistant", RETRIEVAL_OPTIONS, _assistant),
+    "mtp": Method("a multi-token-prediction head", (*NETWORK_OPTIONS, *HUB_OPTIONS), _mtp),
+    "assistant": Method("a Gemma 4 assistant", NETWORK_OPTIONS, _assistant),
     "dflash": Method(
         "a DFlash drafter",
-        (*RETRIEVAL_OPTIONS, "local_head", "alpha", "beta", "prior", "scale_embeddings", "ignore_keys"),
+        (*NETWORK_OPTIONS, "local_head", "alpha", "beta", "prior", "scale_embeddings", "ignore_keys"),
         _dflash,
     ),
-    "eagle3": Method("an EAGLE-3 drafter", (*RETRIEVAL_OPTIONS, "ignore_keys"), _eagle3),
+    "eagle3": Method("an EAGLE-3 drafter", (*NETWORK_OPTIONS, "ignore_keys"), _from_network(Eagle3Drafter)),
+    "specblock": Method(
+        "a SpecBlock drafter", (*NETWORK_OPTIONS, "blocks", "ignore_keys"), _from_network(SpecBlockDrafter)
+    ),
+    "hspec": Method("an H-Spec drafter", (*NETWORK_OPTIONS, "ignore_keys"), _from_network(_hspec)),
+    "flexdraft": Method(
+        "a FlexDraft drafter", (*NETWORK_OPTIONS, "mode", "threshold", "ignore_keys"), _from_network(FlexDraftDrafter)
+    ),
     "loaded model": Method("a loaded draft model", (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS), _draft_model),
     "saved model": Method(
         "a saved draft model",

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..checkpoints import Contents, read_drafter
-from ..checkpoints.networks import saved_network
+from ..checkpoints.networks import kind_of, saved_network
 from ..checkpoints.published import Checkpoint, read_published
 from ..drafters.echo import LAYERSKIP_MARK
 from ..drafters.gemma4_assistant import ASSISTANT_TYPES
 from ..hf.config import is_multimodal
 from ..hf.placement import generating_model, input_device
 from ..hf.pretrained import HUB_OPTIONS, file_finder, load_model
-from ..networks.dflash import DFlash
 from ..utils.text import show_value
 
 logger = logging.getLogger(__name__)
@@ -44,9 +43,7 @@ class Source:
     def saved_options(self) -> dict[str, Any]:
         """A local head's `alpha` and `beta` are left out: they go with that head, which the caller may replace."""
         options = self.saved.options if self.saved else {}
-        return (
-            options if self.method in NAMED else {"retrieval": options["retrieval"]} if "retrieval" in options else {}
-        )
+        return {name: one for name, one in options.items() if self.method in NAMED or name in ("retrieval", "adapt")}
 
 
 def find_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
@@ -73,7 +70,7 @@ def _read_source(source: Any, model: Any, options: dict[str, Any]) -> Source:
     checkpoint = Checkpoint(name, find, _ignored_keys(options.get("ignore_keys")))
     network = read_published(checkpoint, model) if saved is None else _saved_network(saved, name)
     if network is not None:
-        return Source("dflash" if isinstance(network, DFlash) else "eagle3", name, saved, network, hub)
+        return Source(kind_of(network), name, saved, network, hub)
     if "local_head" in options and find("config.json"):
         raise UnknownOptionError(f"`local_head` corrects a DFlash drafter, and {name!r} is not one: leave it out.")
     return Source(
@@ -118,7 +115,7 @@ def _saved_network(saved: Contents, name: str) -> Any:
         raise ValueError(
             f"{name!r} holds no drafter but a head: pass `verifier=EnsembleVerifier.from_pretrained(...)`."
         )
-    network = saved_network(saved, "eagle3" if saved.method == "eagle3" else "dflash", name)
+    network = saved_network(saved, "dflash" if saved.method == "dels" else saved.method, name)
     if network is None and saved.method == "dels":
         raise ValueError(f"{name!r} holds only a local head: pass it as `local_head`, with a DFlash drafter as source.")
     if network is None:

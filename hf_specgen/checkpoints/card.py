@@ -19,6 +19,9 @@ _ABOUT = {
     "dflash": "A DFlash block drafter (arXiv 2602.06036), with trees as in DDTree (arXiv 2604.12989).",
     "dels": "A local head for DeLS-Spec (arXiv 2607.07409), which corrects a DFlash drafter from left to right.",
     "eagle3": "An EAGLE-3 drafter (arXiv 2503.01840).",
+    "specblock": "A SpecBlock drafter (arXiv 2605.07243), whose blocks grow from each other's slots.",
+    "hspec": "An H-Spec drafter (arXiv 2609.24197), which reads the model's own keys and values.",
+    "flexdraft": "A FlexDraft drafter (arXiv 2605.20022), whose mask rows draft inside the model's last layers.",
 }
 
 

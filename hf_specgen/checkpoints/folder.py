@@ -16,7 +16,19 @@ from .contents import Contents, TargetIdentity
 from .destination import CONFIG, MODEL_TYPE, WEIGHTS, check_destination
 
 FORMAT_VERSION = 1
-METHODS = ("retrieval", "echo", "self", "mtp", "dflash", "dels", "eagle3", "diversed")
+METHODS = (
+    "retrieval",
+    "echo",
+    "self",
+    "mtp",
+    "dflash",
+    "dels",
+    "eagle3",
+    "specblock",
+    "hspec",
+    "flexdraft",
+    "diversed",
+)
 _FINGERPRINT = "target.fingerprint"
 
 
@@ -88,7 +100,7 @@ def read_saved(name: str, find: Callable[[str], Path | None]) -> tuple[Contents,
 def check_made_for(made_for: TargetIdentity, model: Any, name: str, method: str) -> None:
     if not made_for.is_same_base_model(own := TargetIdentity.of(model)):
         this = "one with other weights" if own.shape == made_for.shape else own.shape
-        remedies = {"eagle3": "find a drafter", "self": "use the source 'self'", "mtp": "use the source 'mtp'"}
+        remedies = {"self": "use the source 'self'", "mtp": "use the source 'mtp'"}
         remedy = remedies.get(method, f"run `hf-specgen train {method}`")
         raise ValueError(
             f"The {'head' if method == 'diversed' else 'drafter'} in {name!r} was made for "

@@ -9,8 +9,12 @@ from ..networks.assembly import assemble
 from ..networks.dflash import DFlash, DFlashConfig
 from ..networks.eagle3 import Eagle3, Eagle3Config
 from ..networks.ensemble_head import EnsembleHead, EnsembleHeadConfig
+from ..networks.flexdraft import FlexDraft, FlexDraftConfig
+from ..networks.hspec import HSpec, HSpecConfig
 from ..networks.layers import LayerConfig
 from ..networks.local_head import LocalHead, LocalHeadConfig
+from ..networks.mamba import MambaConfig
+from ..networks.specblock import SpecBlock, SpecBlockConfig
 from ..networks.vocabulary import VocabularyConfig
 from .contents import Contents
 
@@ -19,13 +23,20 @@ _KINDS: dict[str, Any] = {
     "dflash": (DFlash, DFlashConfig),
     "eagle3": (Eagle3, Eagle3Config),
     "ensemble_head": (EnsembleHead, EnsembleHeadConfig),
+    "flexdraft": (FlexDraft, FlexDraftConfig),
+    "hspec": (HSpec, HSpecConfig),
+    "specblock": (SpecBlock, SpecBlockConfig),
     "local_head": (LocalHead, LocalHeadConfig),
 }
-_NESTED = {"layer": LayerConfig, "vocabulary": VocabularyConfig}
+_NESTED = {"layer": LayerConfig, "vocabulary": VocabularyConfig, "mamba": MambaConfig}
+
+
+def kind_of(network: Any) -> str:
+    return next(name for name, (kind, _) in _KINDS.items() if isinstance(network, kind))
 
 
 def with_network(contents: Contents, network: Any, weights: dict[str, Tensor] | None = None) -> Contents:
-    part = next(name for name, (kind, _) in _KINDS.items() if isinstance(network, kind))
+    part = kind_of(network)
     tensors = {f"{part}.{name}": one for name, one in (weights or network.state_dict()).items()}
     networks = {**contents.networks, part: asdict(network.config)}
     return replace(contents, tensors=contents.tensors | tensors, networks=networks)

@@ -7,14 +7,14 @@ from torch import distributed
 
 from ..training import train
 from ..training.ensemble_request import ACCEPTANCE, ANSWER_TOKENS, DIVERGENCE
-from ..training.request import DEFAULT_TOKENS, HEADS, MAX_LENGTH, NETWORK_DEFAULTS, WRITTEN_ANSWER_TOKENS
+from ..training.request import DEFAULT_TOKENS, HEADS, MAX_LENGTH, NETWORK_SIZES, WRITTEN_ANSWER_TOKENS
 from .options import count, seed
 
-_NETWORK_SIZES = {
-    "layers": "for dflash: the number of layers",
-    "block_size": "for dflash: the number of tokens drafted in one pass, plus one",
-    "draft_steps": "for eagle3: how many drafts in a row it is trained on",
-    "draft_vocabulary": "for dflash and eagle3: how many tokens it can draft",
+_SIZES = {
+    "layers": "the number of layers",
+    "block_size": "the number of tokens drafted in one pass, plus one",
+    "draft_steps": "how many drafts in a row it is trained on",
+    "draft_vocabulary": "how many tokens it can draft",
 }
 
 
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "method",
         choices=list(DEFAULT_TOKENS),
-        help="retrieval: lookup tables; echo: tables and an early-exit adapter; dflash: a block drafter; "
-        "eagle3: a token-by-token drafter; dels: a local head for a DFlash drafter; "
+        help="retrieval: lookup tables; echo: tables and an early-exit adapter; dflash, specblock, hspec and "
+        "flexdraft: block drafters; eagle3: a token-by-token drafter; dels: a local head for a DFlash drafter; "
         "diversed: a head for lossy verification",
     )
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
@@ -52,8 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layerskip", action="store_true", help="for echo: fine-tune the model itself, which changes its text")
     add("--full", action="store_true", help="with --layerskip: tune all weights instead of using LoRA")
-    for name, meaning in _NETWORK_SIZES.items():
-        about = f"{meaning} (default: {NETWORK_DEFAULTS[name]})"
+    for name, meaning in _SIZES.items():
+        defaults = ", ".join(f"{method} {sizes[name]}" for method, sizes in NETWORK_SIZES.items() if name in sizes)
+        about = f"{meaning} (default: {defaults})"
         add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
     add("--head", choices=HEADS, help="for dels (default: gru)")
     add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")

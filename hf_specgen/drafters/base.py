@@ -109,6 +109,10 @@ class DraftState(ABC):
         """How many paths are worth giving to the network at once."""
         return 1
 
+    def note(self, paths: list[TokenPath], output: DraftOutput, budget: DraftBudget) -> None:
+        """Called after each step of its network."""
+        return
+
     @abstractmethod
     def candidates(self, path: TokenPath) -> Candidates:
         """What may follow `self.tokens` and then `path`, likeliest first."""

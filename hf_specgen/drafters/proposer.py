@@ -88,8 +88,9 @@ class Proposer:
         outputs = self.drafter.next_logits(paths)
         seconds = perf_counter() - start
         self._step_seconds = self._step_seconds if is_first else seconds
-        for state in paths:
+        for state, output in outputs.items():
             state.network_seconds += seconds / len(paths)
+            state.note(paths[state], output, budget)
         return outputs
 
     def observe(self, key: int, result: VerifyResult) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .dflash2 import CandidateSelector, ConvolvingLayer
-from .dspark import ConfidenceHead, MarkovHead
+from .dspark import add_heads
 from .layers import GemmaLayer, Layer, LayerConfig, Rotary, attend, positions_from
 from .shared_embeddings import SharedEmbeddings
 from .vocabulary import VocabularyConfig, VocabularyEnds
@@ -68,11 +68,7 @@ class DFlash(VocabularyEnds):
             self.mask_embedding = nn.Parameter(torch.zeros(width))
         if config.selector_rank:
             self.candidate_selector = CandidateSelector(size, width, config.selector_rank, config.selector_top_k)
-        if config.markov_rank:
-            logit_count = config.vocabulary.draft_size or size
-            self.markov_head = MarkovHead(size, logit_count, width, config.markov_rank, config.markov_kind)
-        if config.confidence_inputs:
-            self.confidence_head = ConfidenceHead(config.confidence_inputs)
+        add_heads(self)
 
     def read(self, features: Tensor, first: int | Tensor) -> Tensor:
         """The keys and values of the context, [layers, 2, groups, tokens, head size].

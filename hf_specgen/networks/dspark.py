@@ -1,11 +1,23 @@
 """What DSpark adds to DFlash: a low-rank bias from the previous draft, and an estimate of a draft's acceptance."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .vocabulary import look_up
 
 MARKOV_KINDS = ("vanilla", "gated", "rnn")
+
+
+def add_heads(network: Any) -> None:
+    """Gives a block network those of the two heads that its configuration names."""
+    config, vocabulary = network.config, network.vocabulary
+    if config.markov_rank:
+        sizes = vocabulary.size, vocabulary.draft_size or vocabulary.size, network.width
+        network.markov_head = MarkovHead(*sizes, config.markov_rank, config.markov_kind)
+    if config.confidence_inputs:
+        network.confidence_head = ConfidenceHead(config.confidence_inputs)
 
 
 class MarkovHead(nn.Module):

@@ -1,9 +1,10 @@
-"""The decoder layer that DFlash and EAGLE-3 share, with the weight names that their checkpoints use.
+"""The decoder layer that the drafting networks share, with the weight names that their checkpoints use.
 
 Transformers' layers cannot be used, because here keys and values also come from the target's hidden states.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ class LayerConfig:
     head_norms: bool = True  # on queries and keys, as in Qwen3
     is_gemma: bool = False  # whether it is built like Gemma 4's layers
     keys_as_values: bool = False  # whether Gemma's values come from the keys' projection
+    rotary_dim: int = 0  # how many of a head's first channels are rotated; 0 for all
+
+    def rotating(self, share: float) -> "LayerConfig":
+        rope = {key: value for key, value in self.rope_parameters.items() if key != "partial_rotary_factor"}
+        return replace(self, rope_parameters=rope, rotary_dim=int(self.head_dim * share))
 
     def norm(self, size: int | None = None) -> nn.RMSNorm:
         return nn.RMSNorm(size or self.hidden_size, eps=self.rms_norm_eps)
@@ -42,7 +48,7 @@ class Rotary:
         from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3RotaryEmbedding  # slow to import
 
         upstream_config = Qwen3Config(
-            head_dim=config.head_dim,
+            head_dim=config.rotary_dim or config.head_dim,
             rope_parameters=dict(config.rope_parameters),
             max_position_embeddings=config.max_position_embeddings,
         )
@@ -74,11 +80,11 @@ class Attention(nn.Module):
 
     def queries(self, states: Tensor, rotation: Rotation) -> Tensor:
         """[..., width] to [..., heads, head size]."""
-        return _rotated(self.q_norm(self._heads(self.q_proj(states))), rotation)
+        return rotated(self.q_norm(self._heads(self.q_proj(states))), rotation)
 
     def keys_values(self, states: Tensor, rotation: Rotation) -> Tensor:
         """[..., tokens, width] to [2, groups, ..., tokens, head size]."""
-        keys = _rotated(self.k_norm(self._heads(self.k_proj(states))), rotation)
+        keys = rotated(self.k_norm(self._heads(self.k_proj(states))), rotation)
         return torch.stack([keys.movedim(-2, 0), self._heads(self.v_proj(states)).movedim(-2, 0)])
 
     def _heads(self, projected: Tensor) -> Tensor:
@@ -88,7 +94,7 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     def __init__(self, config: LayerConfig, input_size: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, input_size), _Mlp(config)
+        self.self_attn, self.mlp = Attention(config, input_size), Mlp(config)
         self.input_layernorm, self.post_attention_layernorm = config.norm(), config.norm()
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
@@ -110,7 +116,7 @@ class _GemmaAttention(Attention):
     def keys_values(self, states: Tensor, rotation: Rotation) -> Tensor:
         keys = self._heads(self.k_proj(states))
         values = self._heads(self.v_proj(states)) if hasattr(self, "v_proj") else keys
-        return torch.stack([_rotated(self.k_norm(keys), rotation).movedim(-2, 0), self.v_norm(values).movedim(-2, 0)])
+        return torch.stack([rotated(self.k_norm(keys), rotation).movedim(-2, 0), self.v_norm(values).movedim(-2, 0)])
 
 
 class GemmaLayer(Layer):
@@ -128,7 +134,7 @@ class GemmaLayer(Layer):
         return (states + self.post_feedforward_layernorm(added)) * self.layer_scalar
 
 
-class _Mlp(nn.Module):
+class Mlp(nn.Module):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
@@ -141,18 +147,18 @@ class _Mlp(nn.Module):
 
 def attend(
     queries: Tensor,  # [blocks, slots, heads, head size]
-    context: Tensor,  # [2, groups, tokens, head size], shared by all blocks
+    context: Tensor | Sequence[Tensor],  # keys and values, each [groups, tokens, head size], shared by all blocks
     own: Tensor,  # [2, groups, blocks, keys, head size]
     sees_context: Tensor | None,  # [blocks, slots or 1, tokens]
-    sees_own: Tensor | None,  # [slots, keys]
+    sees_own: Tensor | None,  # [slots, keys], or [blocks, 1, slots, keys]
 ) -> Tensor:
     """Attention over the context and each block's own keys, with one softmax.
 
     The two sets of keys are never concatenated, because that would copy the context for each block.
     """
     blocks, slots, _, size = queries.shape
-    (groups, tokens), own = context.shape[1:3], own.to(context.dtype)
-    grouped = (queries.to(context.dtype) * size**-0.5).unflatten(2, (groups, -1)).permute(2, 0, 3, 1, 4).contiguous()
+    (groups, tokens, _), own = context[0].shape, own.to(context[0].dtype)
+    grouped = (queries.to(own.dtype) * size**-0.5).unflatten(2, (groups, -1)).permute(2, 0, 3, 1, 4).contiguous()
     shape = grouped.shape[:-1]  # groups, blocks, heads in a group, slots
     far = (grouped.flatten(1, 3) @ context[0].mT).view(*shape, tokens)
     near = (grouped.flatten(2, 3) @ own[0].mT).view(*shape, -1)
@@ -166,5 +172,7 @@ def attend(
     return mixed.permute(1, 3, 0, 2, 4).reshape(blocks, slots, -1).to(queries.dtype)
 
 
-def _rotated(states: Tensor, rotation: Rotation) -> Tensor:
+def rotated(states: Tensor, rotation: Rotation) -> Tensor:
+    if (count := rotation[0].shape[-1]) < states.shape[-1]:
+        return torch.cat([rotated(states[..., :count], rotation), states[..., count:]], dim=-1)
     return states * rotation[0] + states.roll(states.shape[-1] // 2, dims=-1) * rotation[1]

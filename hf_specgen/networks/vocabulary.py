@@ -39,6 +39,15 @@ class VocabularyEnds(nn.Module):
         if vocabulary.draft_size is not None:
             self.d2t = nn.Buffer(torch.zeros(vocabulary.draft_size, dtype=torch.int64))
 
+    @property
+    def like(self) -> Tensor:
+        """A weight that shows the network's dtype and device."""
+        return self.fc.weight
+
+    @property
+    def width(self) -> int:
+        return self.fc.out_features
+
     def draft_tokens(self) -> Tensor | None:
         """The target's id for each logit, or None if they are the same."""
         if self.vocabulary.draft_size is None:
@@ -54,7 +63,7 @@ class VocabularyEnds(nn.Module):
         own, scale = self.vocabulary.own_embedding, self.vocabulary.embedding_scale
         rows = look_up(self.embed_tokens.weight if own else shared.embedding, tokens)
         scale *= shared.embedding_scale if self.vocabulary.scaled_embedding and not own else 1.0
-        return (rows if scale == 1 else rows * scale).to(self.fc.weight)
+        return (rows if scale == 1 else rows * scale).to(self.like)
 
     def logits(self, states: Tensor, head: Any) -> Tensor:
         """`head` is the result of `head`, or a view of it."""

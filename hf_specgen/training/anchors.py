@@ -7,26 +7,30 @@ import torch
 from torch import Tensor
 
 from ..networks.dflash import Blocks, DFlash
+from ..networks.target_attention import Context
 from ..runner.exits import Exits
 from ..utils.machine import send
 from .padding import ROWS, padded
 from .recipe import ReadText
 from .shards import Shard
-from .target_states import states_after, teacher_of
+from .target_states import KEYS_VALUES, states_after, teacher_of
 from .texts import Text
 
 MOST_ANCHORS = 256  # of one text in one pass
 CONTEXT_ROWS = 128
 
 
-def read_features(exits: Exits, texts: Sequence[Text], taps: Sequence[int]) -> list[Shard]:
+def read_features(
+    exits: Exits, texts: Sequence[Text], taps: Sequence[int], kv_layers: Sequence[int] = ()
+) -> list[Shard]:
     """`features` are the hidden states that the network reads. The teacher's rows start at `first_learned`."""
     return [
         {
             "features": torch.cat([states[tap] for tap in taps], dim=-1).bfloat16(),
+            **({KEYS_VALUES: states[KEYS_VALUES].bfloat16()} if kv_layers else {}),
             **teacher_of(exits, states[exits.depth][text.first_learned :]),
         }
-        for text, states in zip(texts, states_after(exits, texts, [*taps, exits.depth]), strict=True)
+        for text, states in zip(texts, states_after(exits, texts, [*taps, exits.depth], kv_layers), strict=True)
     ]
 
 
@@ -38,18 +42,21 @@ class Anchors(NamedTuple):
     # These are [anchors, drafts].
     rows: Tensor  # of the teacher, which predict each draft
     labels: Tensor  # the text's token for each draft, or -1 after its end
+    keys_values: Tensor | None  # the target's, of the same tokens as `features`
 
     @classmethod
     def at(cls, positions: Tensor, read: ReadText, drafts: int) -> "Anchors":
         """`positions` lie on the host."""
         text, features = read.text, read.states["features"]
         features = padded(features[: int(positions.max())], CONTEXT_ROWS)
+        if (held := read.states.get(KEYS_VALUES)) is not None:
+            held = padded(held[: int(positions.max())], CONTEXT_ROWS)
         tokens = send([*text.tokens, *[-1] * (drafts + CONTEXT_ROWS)], features.device)
         teacher = {"last": padded(read.states["last"]), "likely": read.states["likely"]}
         positions = send(positions.numpy(), features.device)
         places = positions[:, None] + torch.arange(drafts, device=features.device)
         rows = places.clamp(max=len(text.tokens) - 1) - text.first_learned
-        return cls(positions, features, tokens, teacher, rows, tokens[places + 1])
+        return cls(positions, features, tokens, teacher, rows, tokens[places + 1], held)
 
     @classmethod
     def drawn(cls, read: ReadText, drafts: int) -> "Anchors":
@@ -63,6 +70,19 @@ class Anchors(NamedTuple):
 
     def blocks(self, network: DFlash, features: Tensor) -> Blocks:
         return Blocks(network.read(features, 0), 0, self.positions, self.tokens[self.positions])
+
+    def sees_before(self, ends: Tensor) -> Tensor:
+        """[anchors, tokens of `features`]: which come before each anchor's end."""
+        return torch.arange(len(self.features), device=ends.device) < ends[:, None]
+
+    def target_context(self, kv_layers: list[int]) -> Context:
+        held = self.keys_values
+        assert held is not None
+
+        def of_layer(layer: int) -> Sequence[Tensor]:
+            return held[:, kv_layers.index(layer)].movedim(0, 2).contiguous().unbind()
+
+        return Context(len(self.positions), of_layer, self.sees_before(self.positions))
 
 
 def _positions(text: Text) -> Tensor:

@@ -58,6 +58,8 @@ class TrainingCheckpoint:
                 remove(self.folder)
                 self.folder.mkdir(parents=True)
             write_atomically(self.settings, json.dumps(wanted))
+        elif self.is_version_1 and not self.has_trained:  # it has no weights that need the old statistics
+            write_atomically(self.settings, json.dumps(wanted))
         return _digest(self._saved_settings())
 
     def _resumes(self, wanted: dict[str, Any], overwrite: bool) -> bool:

@@ -85,14 +85,15 @@ def gather_texts(job: Job, examples: Sequence[Example] | None) -> Texts:
     texts.
     """
     kept = job.checkpoint.folder / _TEXTS
+    cause = "the time for writing text ran out: raise `minutes`"
     if job.on_main(lambda: read_shard(kept) is not None) and (shard := read_shard(kept)) is not None:
-        texts = Texts.from_shard(shard)
+        texts, cause = Texts.from_shard(shard), "a resumed run keeps its first text: start one in a new folder"
     else:
         texts = Texts.of(_written(job, None, job.tokens)) if examples is None else _completed(job, examples)
         job.on_main(lambda: _keep(job, texts.shard()))
+        if examples is not None and job.seconds_until(WRITING_TIME) > 0:
+            cause = "the data gives no more: add some"
     if texts.token_count < job.tokens / 2 and job.accelerator.is_main_process:
-        is_all = examples is not None and job.seconds_until(WRITING_TIME) > 0
-        cause = "the data gives no more: add some" if is_all else "the time for writing text ran out: raise `minutes`"
         logger.warning(
             "Training has only %s tokens of text, of the %s asked for, since %s, or expect a weaker result.",
             f"{texts.token_count:,}",
@@ -177,5 +178,8 @@ def _tokenized(job: Job, example: Example) -> Text:
     prompt = chat_tokens(job.tokenizer, example, roles.index("user") + 1, is_prompt=True)
     if "assistant" not in roles[roles.index("user") :]:
         return Text(prompt[-(longest * 3 // 4) :], min(len(prompt), longest * 3 // 4))
-    tokens = chat_tokens(job.tokenizer, example, len(roles), is_prompt=False)[:longest]
-    return Text(tokens, min(len(prompt), len(tokens) - 1))
+    tokens = chat_tokens(job.tokenizer, example, len(roles), is_prompt=False)
+    # Only answers are learned, so a long prompt loses its start to leave them room.
+    start = max(min(len(tokens) - longest, len(prompt) - longest * 3 // 4), 0)
+    tokens = tokens[start : start + longest]
+    return Text(tokens, min(len(prompt) - start, len(tokens) - 1))

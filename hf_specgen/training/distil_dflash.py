@@ -1,6 +1,7 @@
 """`train dflash`: a block drafter learns the frozen model's predictions for the next few tokens."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from .job import Job
 class DistilDFlash(DistilNetwork):
     method = "dflash"
     tap_shares = (0.1, 0.5, 0.75, 1.0)
+    sizes: ClassVar = {"layers": 1, "block_size": 5}
 
     def __init__(self, job: Job, corpus: Corpus, layers: int, block_size: int, draft_vocabulary: int) -> None:
         self._layers = layers
@@ -24,7 +26,7 @@ class DistilDFlash(DistilNetwork):
     def build(self, vocabulary: VocabularyConfig, counts: Tensor) -> DFlash:
         # The anchor's own slot predicts the first draft, which saves a slot. Version 1 trained unshifted blocks.
         shifted = not self.job.checkpoint.is_version_1
-        mask, windows = _choose_mask_token(counts, self.shared.embedding), [None] * self._layers
+        mask, windows = choose_mask_token(counts, self.shared.embedding), [None] * self._layers
         block_size = self.drafts + (not shifted)
         return DFlash(DFlashConfig(self.layer_config(), vocabulary, self.taps, block_size, mask, [*windows], shifted))
 
@@ -37,7 +39,7 @@ class DistilDFlash(DistilNetwork):
         return self.network(blocks, self.shared)
 
 
-def _choose_mask_token(counts: Tensor, embedding: Tensor) -> int:
+def choose_mask_token(counts: Tensor, embedding: Tensor) -> int:
     """The token to use as the mask: a rare one with a large embedding, since some unused embeddings are nearly zero."""
     rarest = (counts == counts.min()).nonzero()[-64:, 0]
     return int(rarest[embedding[rarest.to(embedding.device)].float().norm(dim=-1).argmax().cpu()])

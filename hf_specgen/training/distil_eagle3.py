@@ -4,6 +4,8 @@ At each step the network reads its own states from the step before, as it does w
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,12 +22,18 @@ from .job import Job
 class DistilEagle3(DistilNetwork):
     method = "eagle3"
     tap_shares = (0.3, 0.7, 1.0)
+    sizes: ClassVar = {"draft_steps": 4}
 
     def __init__(self, job: Job, corpus: Corpus, draft_steps: int, draft_vocabulary: int) -> None:
         super().__init__(job, corpus, draft_steps, draft_vocabulary)
 
     def build(self, vocabulary: VocabularyConfig, counts: Tensor) -> Eagle3:
         layer = self.layer_config(head_norms=False)
+        # vLLM reads it as a Llama layer, whose number of heads must divide its width.
+        heads = max(
+            one for one in range(1, max(layer.hidden_size // layer.head_dim, 2) + 1) if layer.hidden_size % one == 0
+        )
+        layer = replace(layer, num_attention_heads=heads, num_key_value_heads=heads)
         return Eagle3(Eagle3Config(layer, vocabulary, self.taps, layer.hidden_size))
 
     @torch.no_grad()
@@ -45,7 +53,7 @@ class DistilEagle3(DistilNetwork):
         for text, own in zip(texts, features, strict=True):
             contexts.append(network.read(own, text.tokens[1 : len(own) + 1], 0, self.shared))
             # The anchor is paired with the state before it, and takes that position.
-            sees.append(torch.arange(len(own), device=own.device) < text.positions[:, None, None] - 1)
+            sees.append(text.sees_before(text.positions - 1)[:, None])
             starts.append(own[text.positions - 1])
         earlier: list[Tensor] = []
 

@@ -1,8 +1,9 @@
 """What the recipes of drafting networks share: a network learns the frozen model's next few predictions."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,9 +19,9 @@ from .anchors import Anchors, chain_tokens, read_features
 from .corpus import Corpus
 from .distillation import Distillation
 from .job import Job
-from .precision import with_16_bit_weights
+from .precision import Result, with_16_bit_weights
 from .recipe import Batch, Recipe
-from .rotated_adam import LONGEST_AXIS
+from .rotated_adam import can_rotate
 from .shards import Shard
 from .texts import Text
 from .writer import ANSWER_TEMPERATURE
@@ -32,6 +33,8 @@ class DistilNetwork(Recipe):
     method: str
     # The layers whose hidden states the network reads, as shares of the depth. Late ones say most about what follows.
     tap_shares: tuple[float, ...]
+    sizes: ClassVar[dict[str, int]]  # its own options, with their defaults
+    kv_layers: Sequence[int] = ()  # of the target, whose keys and values the network reads
     rotates_gradients = True
     learning_rate = 1.5e-3
     weight_decay = 0.1
@@ -43,10 +46,8 @@ class DistilNetwork(Recipe):
         if corpus.training.spans[:, 1].max() < 3:
             raise ValueError("The texts are too short to hold a draft: give texts of at least three tokens.")
         self._exits, self.shared, device = Exits(job.model), share_embeddings(job.model), job.model.device
-        self.drafts, self.taps = drafts, self.taps_in(job.model)
-        size, width = self.shared.head.weight.shape
-        if width > LONGEST_AXIS:
-            self.learning_rate, self.texts_per_pass = WIDE_LEARNING_RATE, 1
+        self.drafts, self.taps = drafts, self.choose_taps()
+        size = len(self.shared.head.weight)
         states, tokens = self.sample()
         counts = states["likely"].flatten().bincount(minlength=size) + 4 * tokens.bincount(minlength=size)
         # The text is greedy or sampled at this temperature, so all drafts learn about the same distribution.
@@ -64,8 +65,17 @@ class DistilNetwork(Recipe):
             # `fc`.
             self._scale = (features.abs().quantile(0.75, dim=0) + 1e-3).bfloat16().float()
             self.initialise(features / self._scale, tokens[chosen].to(device))
+        if not can_rotate(self.network.parameters()):
+            self.learning_rate, self.texts_per_pass = WIDE_LEARNING_RATE, 1
         # Later drafts get less weight, because they are accepted only when all earlier ones are right.
         self._weights = torch.exp(-torch.arange(drafts, device=device) * 3 / (drafts + 1))
+
+    @classmethod
+    def check_model(cls, model: Any, **sizes: int) -> None:
+        """Refuses a model that does not suit this network."""
+
+    def choose_taps(self) -> list[int]:
+        return self.taps_in(self.job.model)
 
     @classmethod
     def taps_in(cls, model: Any) -> list[int]:
@@ -86,15 +96,19 @@ class DistilNetwork(Recipe):
         """The input of the output head for the anchors of all texts, [anchors, drafts, width]."""
 
     def read(self, texts: Sequence[Text]) -> list[Shard]:
-        return read_features(self._exits, texts, self.taps)
+        return read_features(self._exits, texts, self.taps, self.kv_layers)
+
+    def run_network(self, texts: Sequence[Anchors], work: Callable[[list[Tensor]], Result]) -> Result:
+        """`work` gets each text's normalised features."""
+
+        def run() -> Result:
+            like = self.network.like
+            return work([text.features.to(like) / self._scale.to(like) for text in texts])
+
+        return with_16_bit_weights(self.network, run)
 
     def _draft(self, texts: Sequence[Anchors]) -> tuple[Tensor, ...]:
-        def draft() -> Tensor:
-            weight = self.network.fc.weight
-            return self.draft(texts, [text.features.to(weight) / self._scale.to(weight) for text in texts])
-
-        states = with_16_bit_weights(self.network, draft)
-        return states.split([len(text.positions) for text in texts])
+        return self.run_network(texts, partial(self.draft, texts)).split([len(text.positions) for text in texts])
 
     def _losses(self, text: Anchors, states: Tensor) -> Tensor:
         losses = self._distillation.of_states(states, self.shared.head.weight, text.teacher, text.rows)
@@ -114,9 +128,12 @@ class DistilNetwork(Recipe):
         names = ("loss", "agreement of the first draft", "tokens per pass of a chain")
         return dict(zip(names, torch.cat(found, dim=1), strict=True))
 
+    def unscaled(self) -> dict[str, Tensor]:
+        """The weights that differ once the features are no longer normalised."""
+        return {"fc.weight": self.network.fc.weight.detach() / self._scale}
+
     def save(self, training: dict[str, Any], overwrite: bool) -> None:
-        weights = self.network.state_dict()
-        weights["fc.weight"] = weights["fc.weight"] / self._scale
+        weights = self.network.state_dict() | self.unscaled()
         contents = with_network(Contents(self.method, {}, training=training), self.network, in_16_bits(weights))
         save_drafter(contents, TargetIdentity.of(self.job.model), self.job.output, overwrite)
 
@@ -136,4 +153,4 @@ class DistilNetwork(Recipe):
             if isinstance(module, torch.nn.Linear):
                 module.weight.normal_(0, 0.5 * module.in_features**-0.5)
         head_size = self.shared.head.weight[tokens].float().std(dim=0).square().mean().sqrt()
-        self.network.norm.weight.fill_(min(1.0, 2 / head_size.item() / self.network.fc.out_features**0.5))
+        self.network.norm.weight.fill_(min(1.0, 2 / head_size.item() / self.network.width**0.5))

@@ -1,11 +1,29 @@
 """The cross-entropy between the target's predictions and a network's."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..runner.exits import Exits
 from .sampled_softmax import SampledSoftmax
 from .shards import Shard
+
+
+class Lesson(NamedTuple):
+    """What the target teaches on one text."""
+
+    tokens: Tensor  # that are scored
+    offsets: Tensor
+    head: Tensor  # their rows
+    wanted_rows: Tensor  # for each position, the mean row under the target's probabilities
+    wanted_offsets: Tensor
+
+    def losses(self, states: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The cross-entropy of each state at its position of `rows`, and its logits with their offsets."""
+        logits = torch.nn.functional.linear(states, self.head.to(states), self.offsets.to(states)).float()
+        expected = (states * self.wanted_rows[rows]).sum(dim=-1) + self.wanted_offsets[rows]
+        return logits.logsumexp(dim=-1) - expected, logits
 
 
 class Distillation:
@@ -25,13 +43,14 @@ class Distillation:
 
     def of_states(self, states: Tensor, head: Tensor, teacher: Shard, rows: Tensor) -> Tensor:
         """A loss for each of the `states`, whose logits are `states @ head.T`, against the teacher's `rows`."""
+        return self.lesson(head, teacher).losses(states, rows)[0]
+
+    def lesson(self, head: Tensor, teacher: Shard) -> "Lesson":
         tokens, offsets, wanted = self.teach(teacher)
         # The softmax ignores what all rows share, and 16 bits would lose the rest beside it.
         head = (head := head[tokens].float()) - head.mean(dim=0)
         # The sum over the wanted tokens is taken once for a position, however many drafts predict it.
-        expected = (states * (wanted @ head)[rows]).sum(dim=-1) + (wanted * offsets).sum(dim=-1)[rows]
-        logits = torch.nn.functional.linear(states, head.to(states), offsets.to(states))
-        return logits.float().logsumexp(dim=-1) - expected
+        return Lesson(tokens, offsets, head, wanted @ head, (wanted * offsets).sum(dim=-1))
 
 
 def divergence(wanted: Tensor, logits: Tensor) -> Tensor:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+Result = TypeVar("Result")
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -20,7 +23,7 @@ def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_fast_bfloat16(device))
 
 
-def with_16_bit_weights(module: nn.Module, work: Callable[[], Tensor]) -> Tensor:
+def with_16_bit_weights(module: nn.Module, work: Callable[[], Result]) -> Result:
     """Runs `work` while the module's weights are cast to bfloat16, where that is fast. Gradients reach the originals.
 
     Under autocast alone, norms and residuals would stay in float32, and every product would convert its input.

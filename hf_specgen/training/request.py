@@ -16,12 +16,16 @@ from ..api.loading import load_drafter
 from ..drafters.dflash import DFlashDrafter
 from ..drafters.echo import LAYERSKIP_MARK, can_exit_early, choose_exit_layer
 from ..hf.config import layer_count
+from ..networks.dflash import DFlash
 from ..networks.shared_embeddings import share_embeddings
 from ..runner import ModelRunner
 from .corpus import Corpus
 from .distil_dflash import DistilDFlash
 from .distil_eagle3 import DistilEagle3
 from .distil_exit import DistilExit
+from .distil_flexdraft import DistilFlexDraft
+from .distil_hspec import DistilHSpec
+from .distil_specblock import DistilSpecBlock
 from .fit_local_head import FitLocalHead
 from .job import Job
 from .layerskip import LayerSkip
@@ -34,20 +38,24 @@ DEFAULT_TOKENS = {
     "dflash": 300_000,
     "dels": 300_000,
     "eagle3": 300_000,
+    "specblock": 300_000,
+    "hspec": 300_000,
+    "flexdraft": 300_000,
     "diversed": 30_000,
 }
 MAX_LENGTH, WRITTEN_ANSWER_TOKENS = 1024, 192
-NETWORK_DEFAULTS = {"layers": 1, "block_size": 5, "draft_steps": 4, "draft_vocabulary": 16384}
+DRAFT_VOCABULARY = 16384
 HEADS = ("gru", "markov")
-_NETWORKS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "dflash": (DistilDFlash, ("layers", "block_size", "draft_vocabulary")),
-    "eagle3": (DistilEagle3, ("draft_steps", "draft_vocabulary")),
+_NETWORKS: dict[str, Any] = {
+    recipe.method: recipe for recipe in (DistilDFlash, DistilEagle3, DistilSpecBlock, DistilHSpec, DistilFlexDraft)
 }
+# The size options of each network, with their defaults.
+NETWORK_SIZES = {method: {**recipe.sizes, "draft_vocabulary": DRAFT_VOCABULARY} for method, recipe in _NETWORKS.items()}
 _STEPS = ("lr", "batch_size", "epochs", "max_length", "answer_tokens")
 _OWN_OPTIONS = {
     "retrieval": ("max_length", "answer_tokens"),
     "echo": ("exit_layer", "layerskip", "full", *_STEPS),
-    **{method: (*sizes, *_STEPS) for method, (_, sizes) in _NETWORKS.items()},
+    **{method: (*sizes, *_STEPS) for method, sizes in NETWORK_SIZES.items()},
     "dels": ("head", "dflash", *_STEPS),
     "diversed": ("drafter", "reward", "acceptance", "divergence", "answer_tokens", "lr"),
 }
@@ -135,10 +143,12 @@ class TrainingRequest:
         if self.method == "dels":
             dflash = _network(model, self.dflash) if self.dflash else None
             return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
-        target, (recipe, names) = ModelRunner.of(model), _NETWORKS[self.method]
+        target, recipe = ModelRunner.of(model), _NETWORKS[self.method]
         if target.warm_up(timed=False) or not target.returns_hidden_states(recipe.taps_in(model)):
             raise ValueError(f"This {type(model).__name__} cannot verify a network's drafts: train retrieval instead.")
-        return partial(recipe, **{name: getattr(self, name) or NETWORK_DEFAULTS[name] for name in names})
+        sizes = {name: getattr(self, name) or default for name, default in NETWORK_SIZES[self.method].items()}
+        recipe.check_model(model, **sizes)
+        return partial(recipe, **sizes)
 
     def _echo(self, model: Any, saved_dtype: torch.dtype, name: str) -> MakeRecipe:
         exit_layer = choose_exit_layer(model, self.exit_layer)
@@ -183,7 +193,7 @@ def public_name(source: Any) -> str:
 
 def _network(model: Any, source: str) -> Any:
     drafter = load_drafter(model, source, budget=1)
-    if not isinstance(drafter, DFlashDrafter):
+    if not isinstance(drafter, DFlashDrafter) or not isinstance(drafter.modules.network, DFlash):
         raise ValueError(f"`dflash` must hold a DFlash drafter, and {source!r} holds another kind.")
     if layer_count(model) in drafter.aux_layers:
         raise ValueError(f"{source!r} reads the model's last layer, which tuning cannot: leave `dflash` out.")

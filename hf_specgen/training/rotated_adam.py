@@ -13,6 +13,10 @@ LONGEST_AXIS = 1024  # the cost of the eigendecomposition is cubic in this size
 SAMPLE_EVERY, TURN_EVERY = 4, 32
 
 
+def can_rotate(weights: Iterable[Tensor]) -> bool:
+    return all(min(one.shape) <= LONGEST_AXIS for one in weights if one.ndim == 2)
+
+
 class RotatedAdam(torch.optim.Optimizer):
     def __init__(self, weights: Iterable[Tensor], betas: tuple[float, float], weight_decay: float) -> None:
         super().__init__(weights, {"lr": 0.0, "betas": betas, "weight_decay": weight_decay})

@@ -72,8 +72,8 @@ def train(
     """Train a drafter for `model` and save it in `output`. The same call resumes a run that was killed.
 
     Args:
-        method: `"retrieval"`, `"echo"`, `"dflash"`, `"eagle3"`, `"dels"` for a local head, or `"diversed"` for an
-            ensemble head.
+        method: `"retrieval"`, `"echo"`, `"dflash"`, `"eagle3"`, `"specblock"`, `"hspec"`, `"flexdraft"`, `"dels"`
+            for a local head, or `"diversed"` for an ensemble head.
         model: A loaded model, which is not changed; or its folder or Hub id.
         output: The folder for the drafter or, with `layerskip`, for the tuned model.
         tokenizer: By default, the one saved with the model.
@@ -83,7 +83,7 @@ def train(
         tokens: How much text to use.
         exit_layer: For echo, how many layers run before the early exit.
         layerskip: For echo, fine-tune the model itself, with LoRA or, if `full` is set, in all its weights.
-        layers, block_size, draft_vocabulary: For dflash, its sizes. The last is also for eagle3.
+        layers, block_size, draft_vocabulary: The sizes of a block drafter. The last is also for eagle3.
         draft_steps: For eagle3, how many drafts in a row it is trained on.
         head: For dels, `"gru"` or `"markov"`.
         dflash: For dels, a DFlash drafter to tune alpha and beta with, once the head is trained.
@@ -273,4 +273,8 @@ def _frozen(model: Any) -> Iterator[None]:
 def _digest(examples: list[Example] | None) -> str | None:
     if examples is None:
         return None
-    return hashlib.sha256(repr([(one.messages, one.text) for one in examples]).encode()).hexdigest()
+    digest = hashlib.sha256(b"[")  # of the `repr` of a list of them, which would be large
+    for index, one in enumerate(examples):
+        digest.update(f"{', ' * (index > 0)}{(one.messages, one.text)!r}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()

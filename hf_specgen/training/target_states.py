@@ -3,7 +3,9 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -20,16 +22,26 @@ MOST_PADDING = 1.15  # texts share a pass of the target if padding lengthens the
 MOST_IN_A_PASS = 2560  # tokens
 STORED_TOGETHER = 96  # texts, so that many have a similar length
 STORING_TIME = 0.5  # the fraction of a time limit after which training starts, and stores the rest as it goes
+KEYS_VALUES = "keys_values"
 Read = Callable[[Sequence[Text]], list[Shard]]
 
 
-def states_after(exits: Exits, texts: Sequence[Text], layers: Sequence[int]) -> list[dict[int, Tensor]]:
-    """For each text, what each of these numbers of layers leaves: [tokens, width]."""
+def states_after(
+    exits: Exits, texts: Sequence[Text], layers: Sequence[int], kv_layers: Sequence[int] = ()
+) -> list[dict[int | str, Tensor]]:
+    """For each text, what each of these numbers of layers leaves: [tokens, width].
+
+    Under `KEYS_VALUES` it also has those of any `kv_layers`: [tokens, layers, 2, heads, size].
+    """
     found, layers = {}, sorted(set(layers))
     for group in _of_similar_length([len(text.tokens) for text in texts]):
         ids = pad_sequence([send(texts[index].tokens, exits.device) for index in group])
         ids = (padded(ids) if len(ids) + ROWS <= exits.position_limit else ids).T
-        states = dict(zip(layers, exits.states(ids, layers), strict=True))
+        cache: Any = exits.new_cache() if kv_layers else None
+        states: dict[int | str, Tensor] = dict(zip(layers, exits.states(ids, layers, cache=cache), strict=True))
+        if kv_layers:
+            pairs = [torch.stack([cache.layers[one].keys, cache.layers[one].values], dim=1) for one in kv_layers]
+            states[KEYS_VALUES] = torch.stack(pairs, dim=1).movedim(-2, 1)
         for row, index in enumerate(group):
             found[index] = {layer: one[row, : len(texts[index].tokens)] for layer, one in states.items()}
     return [found[index] for index in range(len(texts))]

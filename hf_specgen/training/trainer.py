@@ -14,7 +14,7 @@ from .batches import batches_from
 from .job import Job
 from .precision import fast_matmuls
 from .recipe import Batch, Recipe
-from .rotated_adam import LONGEST_AXIS, RotatedAdam
+from .rotated_adam import RotatedAdam, can_rotate
 from .trainer_state import TrainerState
 
 TRAINING_TIME = 0.88
@@ -68,7 +68,7 @@ def fit(job: Job, recipe: Recipe) -> None:
 def _optimizer(recipe: Recipe, weights: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     settings: dict[str, Any] = {"betas": (0.9, 0.98), "weight_decay": recipe.weight_decay}
     weights = list(weights)
-    if recipe.rotates_gradients and all(min(one.shape) <= LONGEST_AXIS for one in weights if one.ndim == 2):
+    if recipe.rotates_gradients and can_rotate(weights):
         return RotatedAdam(weights, **settings)
     return torch.optim.AdamW(weights, **settings, fused=weights[0].device.type in ("cpu", "cuda"))
 
@@ -93,7 +93,9 @@ def _step(job: Job, shared: Any, optimizer: Any, rate: float, batches: Iterator[
 def _checked_mean(job: Job, results: list[Tensor]) -> float:
     means = job.accelerator.reduce(torch.stack(results).mean(dim=0), "mean")
     if not means.isfinite().all():
-        raise ValueError("Training gave gradients that are not finite: lower `lr`, or load the model in bfloat16.")
+        raise ValueError(
+            "Training's gradients are not finite: lower `lr` or load the model in bfloat16, and pass `overwrite`."
+        )
     return float(means[0])
 
 

@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import nn
 
 from ..utils.configs import read_config
@@ -24,9 +25,16 @@ class TrainerState:
     def __init__(self, job: Job, trained: dict[str, nn.Parameter], optimizer: Any) -> None:
         self._job, self._checkpoint, self._trained, self._optimizer = job, job.checkpoint, trained, optimizer
         job.accelerator.register_save_state_pre_hook(self._leave_out_frozen_weights)
+        job.accelerator.register_load_state_pre_hook(self._load_weights)
 
     def _leave_out_frozen_weights(self, models: Any, weights: list[Any], folder: Any) -> None:
         weights[:] = [{name: weight.detach() for name, weight in self._trained.items()}]
+
+    def _load_weights(self, models: list[Any], folder: Any) -> None:
+        """accelerate's own loading refuses weights that share a buffer, as those of a GRU do under cuDNN."""
+        models.clear()
+        for name, weight in safetensors.torch.load_file(Path(folder, _FILES[0])).items():
+            self._trained[name].detach().copy_(weight)
 
     def save(self, step: int, progress: float) -> None:
         """Only the main process calls this, since all hold the same state."""
@@ -55,7 +63,7 @@ class TrainerState:
             found = job.on_all(lambda: load_version_1(path, self._trained, self._optimizer))
         elif found := job.on_main(self._whole):
             with job.seeded():
-                job.accelerator.load_state(str(self._folder(found[0])), strict=False)
+                job.accelerator.load_state(str(self._folder(found[0])))
         if not found:
             logger.warning("%s or its weights are damaged, so training starts again from its first step.", path)
         return found or (0, 0.0)

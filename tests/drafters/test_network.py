@@ -21,7 +21,7 @@ from ..support.networks import Tips, network_drafter, random_dflash
 from ..support.releases import CACHE
 from ..support.tiny import random_prompts, tiny_model
 
-METHODS = ["dflash", "dels", "dflash2", "dspark", "eagle3"]
+METHODS = ["dflash", "dels", "dflash2", "dspark", "eagle3", "specblock", "hspec", "flexdraft"]
 VERSION_1 = Path(__file__).parents[1] / "checkpoints" / "version_1"
 
 
@@ -61,6 +61,8 @@ def test_a_row_of_a_batch_is_drafted_as_if_alone(llama, method, monkeypatch):
     batch, drafter = random_prompts([12, 5]), network_drafter(method, llama, budget=30)
     together = speculation(llama, drafter, batch)
     monkeypatch.setattr(network_module, "READ_TOGETHER", 2)
+    monkeypatch.setattr("hf_specgen.drafters.specblock.drafter.READ_TOGETHER", 2)
+    monkeypatch.setattr("hf_specgen.drafters.specblock.drafter.BACKLOG", 2)
     alone = speculation(llama, drafter, {"input_ids": batch["input_ids"][1:, -5:]})
     assert trees(together, 1) == trees(alone)
 
@@ -202,6 +204,13 @@ def test_a_model_without_such_hidden_states_is_refused(tmp_path):
         load_drafter(model, tmp_path, budget=4)
 
 
+def test_a_slow_first_round_does_not_shut_the_gate():
+    gate = NetworkGate()
+    for seconds in (5.0, 0.003, 0.003):
+        gate.learn(0.1, gained=1, seconds=seconds)
+        assert gate.is_open(0.1, DraftBudget([0.1], 4, tokens_per_second=100))
+
+
 def second_turn(model, drafter, inputs, with_cache, **first_options):
     options = {"max_new_tokens": 9, "return_dict_in_generate": True, "assistant_model": drafter}
     first = model.generate(**inputs, **options, **first_options)
@@ -211,7 +220,7 @@ def second_turn(model, drafter, inputs, with_cache, **first_options):
     return model.generate(ids, attention_mask=mask, **cache, **options).speculation
 
 
-@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+@pytest.mark.parametrize("method", ["dflash", "eagle3", "specblock"])
 @pytest.mark.parametrize("replayed", [False, True])
 def test_a_call_that_goes_on_from_our_cache_is_drafted_with_all_its_context(llama, method, replayed, request):
     if replayed:
@@ -259,10 +268,10 @@ def test_a_prefix_from_the_prefix_cache_is_context_too(llama):
 def test_a_batch_runs_the_network_as_often_as_one_row_does(llama, method, monkeypatch):
     def calls(rows):
         drafter, counted = network_drafter(method, llama, budget=8, kernels=False), []
-        for name in ("keys_values", "step", "rescore", "_draft_blocks"):
+        for name in ("keys_values", "step", "rescore", "_draft_blocks", "_add_blocks"):
             if (own := getattr(drafter, name, None)) is not None:
                 monkeypatch.setattr(drafter, name, lambda *given, own=own: counted.append(1) or own(*given))
-        speculation(llama, drafter, {name: one.repeat(rows, 1) for name, one in random_prompts().items()})
+        speculation(llama, drafter, {name: one.repeat(rows, 1) for name, one in random_prompts().items()}, 16)
         return len(counted)
 
     assert calls(4) == calls(1) > 10

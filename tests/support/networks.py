@@ -11,11 +11,22 @@ from hf_specgen.drafters.dflash import DFlashDrafter
 from hf_specgen.drafters.dflash2 import DFlash2Drafter
 from hf_specgen.drafters.dspark import DSparkDrafter
 from hf_specgen.drafters.eagle3 import Eagle3Drafter
+from hf_specgen.drafters.flexdraft import FlexDraftDrafter
+from hf_specgen.drafters.hspec import HSpecDrafter
+from hf_specgen.drafters.specblock import SpecBlockDrafter
+from hf_specgen.hf.config import layer_count
+from hf_specgen.hf.placement import generating_model
 from hf_specgen.networks.dflash import DFlash, DFlashConfig
 from hf_specgen.networks.eagle3 import Eagle3, Eagle3Config
+from hf_specgen.networks.flexdraft import FlexDraft, FlexDraftConfig
+from hf_specgen.networks.hspec import HSpec, HSpecConfig
 from hf_specgen.networks.layers import LayerConfig
 from hf_specgen.networks.local_head import LocalHead, LocalHeadConfig
+from hf_specgen.networks.mamba import MambaConfig
+from hf_specgen.networks.shared_embeddings import share_embeddings
+from hf_specgen.networks.specblock import SpecBlock, SpecBlockConfig
 from hf_specgen.networks.vocabulary import VocabularyConfig
+from hf_specgen.training.target_layers import full_attention_layers, layer_like_target
 
 from .tiny import VOCABULARY
 
@@ -57,21 +68,49 @@ def random_eagle3(tokens=None, size=VOCABULARY, taps=(0, 2, 3), layer=LAYER):
     return _with_tokens(Eagle3, Eagle3Config(layer, vocabulary, list(taps), WIDTH), tokens, 0)
 
 
+def random_specblock(tokens=None, size=VOCABULARY, taps=(0, 2, 3), context_slots=1):
+    vocabulary = VocabularyConfig(size, len(tokens) if tokens else None)
+    config = SpecBlockConfig(replace(LAYER, head_norms=False), vocabulary, list(taps), WIDTH, 2, 3, context_slots)
+    network = _with_tokens(SpecBlock, config, tokens, 0)
+    network.rank_head[2].weight[3] = network.rank_head[2].weight[:3].mean(dim=0)  # so that it never gives up
+    return network
+
+
+def random_hspec(model, tokens=None, size=VOCABULARY, taps=(1, 3)):
+    layers, vocabulary = full_attention_layers(model)[-1:], VocabularyConfig(size, len(tokens) if tokens else None)
+    sizes = layer_like_target(model, layers, 48), vocabulary, MambaConfig(4, 8, 3, 2, 3)
+    config = HSpecConfig(*sizes, list(taps), 5, 3, ["mamba", "attention", "mlp"], layers, [None])
+    return _with_tokens(HSpec, config, tokens, 0)
+
+
+def random_flexdraft(model, tokens=None, size=VOCABULARY):
+    first, vocabulary = layer_count(model) - 2, VocabularyConfig(size, len(tokens) if tokens else None)
+    config = FlexDraftConfig(layer_like_target(model, [first, first + 1], 0), vocabulary, first, 2, 5, 12, True, True)
+    return _with_tokens(FlexDraft, config, tokens, 0)
+
+
 def random_head(size=VOCABULARY):
     network = randomised(lambda: LocalHead(LocalHeadConfig(size, WIDTH, 12, WIDTH, 20, silu=True)))
     return LoadedHead(network, torch.arange(size) * 7 % 50)
 
 
-def network_drafter(method, model, tokens=None, taps=(1, 3), retrieval=False, head_dim=LAYER.head_dim, **settings):
-    layer = replace(LAYER, head_dim=head_dim)
-    size, settings = len(model.get_output_embeddings().weight), Settings(**settings)
+def network_drafter(method, model, tokens=None, taps=(1, 3), head_dim=LAYER.head_dim, **options):
+    layer, size = replace(LAYER, head_dim=head_dim), len(model.get_output_embeddings().weight)
+    settings = Settings(**{name: options.pop(name) for name in vars(Settings()) if name in options})
     if method == "eagle3":
-        return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps, layer), retrieval=retrieval)
+        return Eagle3Drafter(model, settings, random_eagle3(tokens, size, taps, layer), **options)
+    if method == "specblock":
+        return SpecBlockDrafter(model, settings, random_specblock(tokens, size, taps), **options)
+    if method in ("hspec", "flexdraft"):
+        share_embeddings(model := generating_model(model))
+        if method == "hspec":
+            return HSpecDrafter(model, settings, random_hspec(model, tokens, size, taps), **options)
+        return FlexDraftDrafter(model, settings, random_flexdraft(model, tokens, size), **options)
     kind, fields = BLOCK_DRAFTERS.get(method, (None, {}))
     network = random_dflash(tokens, size, layer=layer, taps=list(taps), **fields)
     if kind is not None:
-        return kind(model, settings, network, retrieval=retrieval)
-    return DeLSDrafter(model, settings, network, random_head(size), retrieval=retrieval)
+        return kind(model, settings, network, **options)
+    return DeLSDrafter(model, settings, network, random_head(size), **options)
 
 
 class Tips:

@@ -52,10 +52,16 @@ DRAFTERS = {
     "dflash2": _from_network("dflash2"),
     "dspark": _from_network("dspark"),
     "eagle3": _from_network("eagle3"),
+    "specblock-adapting": _from_network("specblock", adapt=True),
+    "hspec": _from_network("hspec"),
+    "flexdraft": _from_network("flexdraft", mode="parallel"),
     "scripted": lambda model, texts: ScriptedDrafter(model, texts),
     "useless": lambda model, texts: ScriptedDrafter(model, texts, quality=0, shape="chain"),
 }
-NETWORKS = ("dflash", "dels-retrieval", "dflash2", "dspark", "eagle3")
+NETWORKS = ("dflash", "dels-retrieval", "dflash2", "dspark", "eagle3", "specblock-adapting", "hspec", "flexdraft")
+# The types of model that a drafter refuses, because it could not read their keys.
+_NO_ROTARY_KEYS = ("gpt2", "gpt_neo", "bloom", "mpt", "mamba2", "opt")
+UNREADABLE = {"hspec": _NO_ROTARY_KEYS, "flexdraft": (*_NO_ROTARY_KEYS, "qwen3_next", "qwen3_5_text", "lfm2")}
 
 
 class Oracle:
@@ -80,6 +86,10 @@ class Oracle:
         plain = self._plain_outputs[call]
         if self.name in NETWORKS and model.config.is_encoder_decoder:
             with pytest.raises(ValueError, match="needs a decoder-only model"):
+                DRAFTERS[self.name](model, [])
+            return plain
+        if model.config.model_type in UNREADABLE.get(self.name, ()):
+            with pytest.raises(ValueError, match="keys"):
                 DRAFTERS[self.name](model, [])
             return plain
         given = {} if model.config.is_encoder_decoder else arguments() if callable(arguments) else arguments

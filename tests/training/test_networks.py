@@ -71,7 +71,17 @@ def test_eagle3_learns_its_later_steps_as_it_will_draft_them(model, tmp_path):
     assert 2 < 0.85 * in_training < tokens_per_pass(model, tmp_path, shape="chain")
 
 
-@pytest.mark.parametrize("method", ["dflash", "eagle3"])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["specblock", "hspec", "flexdraft"])
+def test_each_block_drafter_learns_what_it_will_draft(model, tmp_path, method):
+    figures = train(method, model, tmp_path, tokens=9000, epochs=8)
+    in_training = figures["tokens per pass of a chain"]["after"]
+    assert 1.6 < 0.8 * in_training < tokens_per_pass(model, tmp_path, shape="chain") < tokens_per_pass(model, tmp_path)
+    if method == "specblock":
+        assert tokens_per_pass(model, tmp_path, blocks=1) < tokens_per_pass(model, tmp_path)
+
+
+@pytest.mark.parametrize("method", ["dflash", "eagle3", "specblock", "hspec", "flexdraft"])
 def test_training_sees_the_logits_that_drafting_does(model, tmp_path, monkeypatch, method):
     """Training takes all anchors of a text at once, and drafting takes one path at a time, through a KV cache."""
     monkeypatch.setattr(precision, "has_fast_bfloat16", lambda _: False)
@@ -79,7 +89,9 @@ def test_training_sees_the_logits_that_drafting_does(model, tmp_path, monkeypatc
     save, recipes = distil_network.DistilNetwork.save, []
     monkeypatch.setattr(distil_network.DistilNetwork, "save", lambda *given: (recipes.append(given[0]), save(*given)))
     train(method, model, tmp_path, tokens=100)
-    found = draft_logits(model, load_drafter(model, tmp_path, budget=5, shape="chain"), max_new_tokens=6)
+    monkeypatch.setattr("hf_specgen.drafters.specblock.drafter.BRANCHING", [2] * 4)  # an untrained one gives up
+    drafter = load_drafter(model, tmp_path, budget=5, shape="chain", **({"threshold": 0} if "flex" in method else {}))
+    found = draft_logits(model, drafter, max_new_tokens=6)
     assert {len(path) for _, path, _ in found} == {0, 1, 2, 3}
     for ids, path, logits in found[:8]:
         tokens, anchor = [*ids[0].tolist(), *path, 0], ids.shape[1] - 1

@@ -11,7 +11,8 @@ import transformers
 from accelerate import tracking
 
 from hf_specgen import train
-from hf_specgen.training import trackers, trainer
+from hf_specgen.runner.exits import Exits
+from hf_specgen.training import run, trackers, trainer
 from hf_specgen.training.checkpoint import CHECKPOINT
 from hf_specgen.training.distil_dflash import DistilDFlash
 from hf_specgen.training.fit_local_head import FitLocalHead
@@ -60,8 +61,25 @@ def test_no_step_waits_for_the_device_on_its_own(model_folder, tmp_path, monkeyp
     assert len(waits) <= 4 < 30 < len(steps)
 
 
+def test_reading_the_target_never_waits_for_the_device(llama):
+    exits, ids = Exits(llama), torch.tensor([[5, 6, 7]])
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        logits = exits.logits(exits.states(ids, [exits.depth])[0][0])
+    assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}
+    torch.testing.assert_close(logits, llama(ids).logits[0])
+
+
+def test_a_long_prompt_leaves_room_for_its_answer(model_folder, tmp_path, monkeypatch):
+    corpora, of = [], run.Corpus.of
+    monkeypatch.setattr(run.Corpus, "of", lambda texts: corpora.append(texts) or of(texts))
+    train(
+        "dels", model_folder, tmp_path, data=[{"prompt": text * 9, "answer": "abcdef"} for text in TEXTS], max_length=32
+    )
+    assert {(len(text.tokens), text.prompt_length) for text in corpora[0]} == {(32, 25)}
+
+
 def test_wide_layers_are_trained_by_fused_adamw(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "LONGEST_AXIS", 8)
+    monkeypatch.setattr("hf_specgen.training.rotated_adam.LONGEST_AXIS", 8)
     steps = count_calls(monkeypatch, torch, "_fused_adamw_")
     figures = train("dflash", model_folder, tmp_path, data=TEXTS)
     assert steps

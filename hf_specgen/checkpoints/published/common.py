@@ -1,4 +1,4 @@
-"""Code shared by the readers of the DFlash and EAGLE-3 checkpoint formats."""
+"""Code shared by the readers of drafting networks."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,9 @@ LAYER_KEYS = (
 _VERIFIER_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
 
 
-def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms: bool) -> LayerConfig:
+def layer_config(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms: bool, may_rotate_part: bool = False
+) -> LayerConfig:
     def size(key: str, *default: int) -> int:
         return checkpoint.setting({key: settings.get(key) or None}, key, int, *default)
 
@@ -41,6 +43,12 @@ def layer_config(checkpoint: Checkpoint, settings: Mapping[str, Any], head_norms
         checkpoint.setting(settings, "attention_bias", bool, False),
         head_norms,
     )
+    rope = config.rope_parameters
+    share = checkpoint.setting({**settings, **rope}, "partial_rotary_factor", float, 1.0)
+    if share != 1 and rope["rope_type"] != "proportional":  # that kind gives the other channels a frequency of 0
+        if not (may_rotate_part and 0 < share < 1):
+            raise checkpoint.unsupported("a `partial_rotary_factor`")
+        config = config.rotating(share)
     if config.num_attention_heads % config.num_key_value_heads:
         raise checkpoint.invalid("`num_key_value_heads` does not divide `num_attention_heads`")
     try:
@@ -64,11 +72,16 @@ def _rope(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]
     kind = "default" if kind == "mrope" else kind
     if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
         raise checkpoint.unsupported(f"rotary positions of the type {kind!r}")
-    share = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
-    if share != 1 and kind != "proportional":  # that kind gives the other channels a frequency of 0
-        raise checkpoint.unsupported("a `partial_rotary_factor`")
     theta = checkpoint.setting({**settings, **rope}, "rope_theta", float, 10000.0)
     return {**rope, "rope_type": kind, "rope_theta": theta}
+
+
+def layer_windows(checkpoint: Checkpoint, layers: Mapping[str, Any]) -> list[int | None]:
+    count = checkpoint.setting(layers, "num_hidden_layers", int)
+    kinds = layers.get("layer_types") or ["full_attention"] * count
+    if not 0 < count == len(kinds) or set(kinds) - {"full_attention", "sliding_attention"}:
+        raise checkpoint.unsupported(f"the `layer_types` {kinds} for {count} layers")
+    return [checkpoint.setting(layers, "sliding_window", int) if "sliding" in kind else None for kind in kinds]
 
 
 def vocabulary_and_weights(

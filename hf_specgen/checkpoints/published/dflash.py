@@ -16,7 +16,7 @@ from ...networks.dflash import DFlash, DFlashConfig
 from ...utils.text import first_sentence
 from . import dflash_variants as variants
 from .checkpoint import Checkpoint
-from .common import LAYER_KEYS, layer_config, made_for_depth, vocabulary_and_weights
+from .common import LAYER_KEYS, layer_config, layer_windows, made_for_depth, vocabulary_and_weights
 from .keys import refuse_unknown_keys
 
 _KEYS = (
@@ -70,7 +70,7 @@ def read_dflash(checkpoint: Checkpoint, model: Any) -> DFlash | None:
     vocabulary, weights = vocabulary_and_weights(checkpoint, size, draft_size, read is not _speculators)
     if read is _z_lab:  # its authors' PyTorch code, vLLM and SGLang all take the embedding's bare weights
         vocabulary = replace(vocabulary, scaled_embedding=False)
-    found = DFlashConfig(layer, vocabulary, **{"windows": _windows(checkpoint, layers), **fields})
+    found = DFlashConfig(layer, vocabulary, **{"windows": layer_windows(checkpoint, layers), **fields})
     if found.drafts < 1:
         raise checkpoint.unsupported(f"a `block_size` of {found.block_size}")
     found = variants.with_variants(checkpoint, own, found, weights)
@@ -96,7 +96,7 @@ def _native_attention(checkpoint: Checkpoint, own: Mapping[str, Any], shifted: b
     """As vLLM serves it: only the layers that `layer_types` calls sliding are causal, unless it says otherwise."""
     causal = checkpoint.setting(own, "is_causal", bool, checkpoint.setting(own, "causal", bool, None))
     own = {**own, "sliding_window": own.get("swa_window_size") or own.get("sliding_window")}
-    windows = _windows(checkpoint, own)
+    windows = layer_windows(checkpoint, own)
     is_listed = any(windows)
     if checkpoint.setting(own, "use_swa", bool, False) and not is_listed:
         windows = [checkpoint.setting(own, "sliding_window", int)] * len(windows)
@@ -138,11 +138,3 @@ def _after_layers(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[s
         "block_size": checkpoint.setting(settings, "block_size", int),
         "mask_token": checkpoint.setting(settings, "mask_token_id", int),
     }
-
-
-def _windows(checkpoint: Checkpoint, layers: Mapping[str, Any]) -> list[int | None]:
-    count = checkpoint.setting(layers, "num_hidden_layers", int)
-    kinds = layers.get("layer_types") or ["full_attention"] * count
-    if not 0 < count == len(kinds) or set(kinds) - {"full_attention", "sliding_attention"}:
-        raise checkpoint.unsupported(f"the `layer_types` {kinds} for {count} layers")
-    return [checkpoint.setting(layers, "sliding_window", int) if "sliding" in kind else None for kind in kinds]

@@ -47,7 +47,7 @@ def with_variants(
         _pair_halves(weights, config.layer.head_dim)
     if (mask := _mask_embedding(checkpoint, config.mask_token)) is not None:
         weights["mask_embedding"] = mask
-    dflash2, dspark = _dflash2(checkpoint, own, width), _dspark(checkpoint, own, width)
+    dflash2, dspark = _dflash2(checkpoint, own, width), dspark_heads(checkpoint, own, width)
     if dflash2.get("selector_rank") and dspark:
         raise checkpoint.unsupported("both DFlash 2's selector and DSpark's heads")
     return replace(config, vocabulary=vocabulary, own_mask="mask_embedding" in weights, **dflash2, **dspark)
@@ -65,7 +65,7 @@ def _dflash2(checkpoint: Checkpoint, own: Mapping[str, Any], width: int) -> dict
     return found
 
 
-def _dspark(checkpoint: Checkpoint, own: Mapping[str, Any], width: int) -> dict[str, Any]:
+def dspark_heads(checkpoint: Checkpoint, own: Mapping[str, Any], width: int) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if rank := checkpoint.setting(own, "markov_rank", int, 0):
         found = {"markov_rank": rank, "markov_kind": checkpoint.setting(own, "markov_head_type", str, "vanilla")}

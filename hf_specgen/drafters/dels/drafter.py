@@ -45,8 +45,8 @@ class DeLSDrafter(BranchingDrafter):
         super().__init__(model, settings, network, saved, **retrieval)
         self._head, self.fusion = head, LongShortFusion(head, self.shared, alpha, beta, tokens=self.draft_tokens)
         fused = network.config.drafts - 1
-        for name in ("alpha", "beta"):
-            if (count := len(getattr(self.fusion, name))) not in (1, fused):
+        for name, given in (("alpha", alpha), ("beta", beta)):  # tuned ones may come from a block of another size
+            if given is not None and (count := len(getattr(self.fusion, name))) not in (1, fused):
                 raise ValueError(
                     f"`{name}` has {count} values, and this drafter fuses {fused} drafts: give as many, or just one."
                 )
@@ -64,8 +64,8 @@ class DeLSDrafter(BranchingDrafter):
 
     def _fused(self, listed: Tensor, places: Tensor, depth: int, states: Tensor) -> Tensor:
         """`listed` and `places` have one row for each of the `states`, or one for all."""
-        fixed, rows = self.fusion.terms(listed, places, depth)
-        return fixed + (rows @ self.fusion.features(states)[..., None])[..., 0]
+        fixed, rows = self.fusion.terms(listed.to(states.device), places.to(states.device), depth)
+        return (fixed + (rows @ self.fusion.features(states)[..., None])[..., 0]).to(listed.device)
 
     def _after(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
         """As `rescore`, but without touching the whole vocabulary again. All rows start a round together."""

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.top_k import TopK
 from ...core.tree import TokenPath
 from ...networks.dflash import Blocks
 from ...runner.replay import ReplayBatch
+from ...utils.machine import send
 from ..base import DraftOutput
 from ..device import DeviceSteps
 from ..network.drafter import NetworkDrafter, NetworkState
@@ -44,16 +44,20 @@ class DFlashDrafter(NetworkDrafter):
     def _draft_blocks(self, states: list[NetworkState]) -> None:
         self.read(states)
         with states[0].with_kernels(self.modules) as modules:
-            device = modules.network.fc.weight.device
-            anchors = torch.tensor([[[state.cache.end], [state.tokens[-1]]] for state in states], device=device)
-            texts = [
-                Blocks(state.cache.keys_values, state.cache.first, *anchor)
-                for state, anchor in zip(states, anchors, strict=True)
-            ]
-            hidden_states = modules.network(texts, self.shared)
-            logits = modules.network.logits(hidden_states, modules.head).float()
+            anchors, tokens = send([(one.cache.end, one.tokens[-1]) for one in states], modules.network.like.device).T
+            logits, hidden_states = self.blocks(modules, states, anchors, tokens)
+        logits = self.adapted(logits.float(), hidden_states, dict.fromkeys(states, 1))
         for state, *block in zip(states, logits, hidden_states, strict=True):
             state.scratch = Block(self.output(*block))
+
+    def blocks(self, modules: Any, states: list[Any], anchors: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the head's input, [sequences, drafts, ...], from each root's position and token."""
+        texts = [
+            Blocks(state.cache.keys_values, state.cache.first, *anchor)
+            for state, *anchor in zip(states, anchors.split(1), tokens.split(1), strict=True)
+        ]
+        hidden_states = modules.network(texts, self.shared)
+        return modules.network.logits(hidden_states, modules.head), hidden_states
 
     def _after(self, paths: Mapping[NetworkState, list[TokenPath]]) -> dict[NetworkState, DraftOutput]:
         return {state: _SlotOutput(state.scratch, [len(path) for path in own]) for state, own in paths.items()}

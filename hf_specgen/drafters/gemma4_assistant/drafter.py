@@ -1,7 +1,6 @@
 """Gemma 4's assistants as tree drafters."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from ...checkpoints import Contents
-from ...core.protocols import DraftRequest
 from ...core.tree import TokenPath
 from ...hf.config import layer_count, text_config
 from ...hf.ragged_attention import RAGGED_ATTENTION, Ragged
@@ -18,11 +16,12 @@ from ...networks.vocabulary import VocabularyConfig
 from ..base import Drafter, Settings
 from ..network.drafter import NetworkState
 from ..network.stepwise import Step, StepwiseDrafter, attention_backend_for
+from ..network.target_cache import TargetCacheDrafter
 
 ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-class AssistantDrafter(StepwiseDrafter):
+class AssistantDrafter(TargetCacheDrafter, StepwiseDrafter):
     """Lossless. Every draft has the root's position, and attends to the target's keys and values where they lie."""
 
     def __init__(self, model: Any, settings: Settings, assistant: Any, **retrieval: Any) -> None:
@@ -30,16 +29,6 @@ class AssistantDrafter(StepwiseDrafter):
         vocabulary = VocabularyConfig(text_config(assistant).vocab_size, scaled_embedding=True)
         network = Assistant(AssistantConfig(vocabulary, [layer_count(model)]), _private_copy(assistant))
         super().__init__(model, settings, network, **retrieval)
-
-    def begin(self, request: DraftRequest) -> NetworkState:
-        return _AssistantState(request, self)
-
-    def read(self, states: Sequence[NetworkState]) -> None:
-        for state in states:
-            state.cache.newest_aux_states = self.match_model(state.cache.newest_aux_states)
-
-    def keys_values(self, network: Any, aux_states: Tensor, following: Tensor, positions: Tensor) -> Tensor:
-        raise TypeError("An assistant has no keys and values of its own.")
 
     def position(self, state: NetworkState, path: TokenPath) -> int:
         return state.cache.end
@@ -54,24 +43,6 @@ class AssistantDrafter(StepwiseDrafter):
 
     def contents(self) -> Contents:
         return Drafter.contents(self)
-
-
-class _AssistantState(NetworkState):
-    """It keeps only the newest of the target's states, and the root's position as its cache's end."""
-
-    def _take(self, aux_states: Tensor, is_prompt: bool) -> None:
-        if self.place is None:  # Transformers' own loop holds the keys
-            self.max_depth = 0
-            return
-        batch, key = self.place
-        self.cache.newest_aux_states = aux_states[-1:].clone()
-        if is_prompt:
-            self.cache.end = batch.keys_values(key, _last_layers(batch.model)["full_attention"])[0].shape[2]
-        else:
-            self.cache.end += len(aux_states)
-
-    def close(self) -> None:
-        """A later call brings all that the assistant reads."""
 
 
 def _last_layers(model: Any) -> dict[str, int]:

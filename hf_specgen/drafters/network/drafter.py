@@ -1,7 +1,7 @@
 """What the drafting networks share: turning the target's hidden states into keys and values of their own."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from ...runner.replay import ReplayBatch
 from ...utils.machine import send
 from ...utils.pickles import restore_attributes
 from ..acceptance import AcceptanceRates
-from ..base import Drafter, DraftState, Settings
+from ..base import Drafter, DraftOutput, DraftState, Settings
 from ..device import DeviceProposer, DeviceSteps
 from ..proposer import Proposer
 from ..retrieval.drafter import LOOKED_UP, saved_tables, tables_for
@@ -30,6 +30,7 @@ from ..retrieval.memory import RetrievalMemory
 from ..retrieval.merged import MergedRetrieval
 from ..retrieval.state import RetrievalState
 from ..retrieval.weights import MixtureWeights
+from .adaptation import Adaptation, NetworkStep
 from .earlier_texts import EarlierText, EarlierTexts
 from .gate import NetworkGate
 from .kv_cache import DraftKVCache
@@ -45,6 +46,7 @@ class NetworkMemory:
     rates: AcceptanceRates
     weights: MixtureWeights  # of the network and of retrieval
     tables: RetrievalMemory | None
+    adaptation: Adaptation | None = None
 
     __setstate__ = restore_attributes
 
@@ -52,17 +54,28 @@ class NetworkMemory:
 class NetworkDrafter(Drafter[NetworkMemory]):
     method: str
     paths_per_step = 1
+    _adaptation: Adaptation | None = None  # as it was loaded
 
     def __init__(
-        self, model: Any, settings: Settings, network: Any, saved: Contents | None = None, **retrieval: Any
+        self,
+        model: Any,
+        settings: Settings,
+        network: Any,
+        saved: Contents | None = None,
+        adapt: bool = False,
+        **retrieval: Any,
     ) -> None:
+        if not isinstance(adapt, bool):
+            raise ValueError(f"`adapt` must be True or False, not {adapt!r}.")
         self._tables = tables_for(saved, **retrieval)
         self.shared, self.aux_layers = share_embeddings(model), tuple(network.config.taps)
         self._check_fit(network, layer_count(model))
         self._place(network, self.shared.embedding)
         self._training = saved.training if saved else None
         self.lacks_distribution = None if self._tables is None else LOOKED_UP
-        self.hidden_size = network.fc.out_features
+        self.hidden_size = network.width
+        if adapt:
+            self._adaptation = Adaptation(self.draft_tokens, len(self.modules.head.weight), network.width, saved)
         super().__init__(model, settings)
 
     def _check_fit(self, network: Any, depth: int) -> None:
@@ -88,16 +101,17 @@ class NetworkDrafter(Drafter[NetworkMemory]):
     def match_model(self, aux_states: Tensor) -> Tensor:
         """Cast the network if the model has been cast or moved. Returns the states on the network's device."""
         network, table = self.modules.network, self.shared.embedding
-        if (network.fc.weight.dtype, network.fc.weight.device) != (table.dtype, table.device):
+        if (network.like.dtype, network.like.device) != (table.dtype, table.device):
             self._place(network, table)
-        return aux_states.to(network.fc.weight)
+        return aux_states.to(network.like)
 
     @property
     def has_retrieval(self) -> bool:
         return self._tables is not None
 
     def loaded_memory(self) -> NetworkMemory:
-        return NetworkMemory(AcceptanceRates(), MixtureWeights(), None if self._tables is None else self._tables.fork())
+        tables = None if self._tables is None else self._tables.fork()
+        return NetworkMemory(AcceptanceRates(), MixtureWeights(), tables, self._adaptation and self._adaptation.fork())
 
     def reset(self) -> None:
         super().reset()
@@ -115,8 +129,9 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         return NetworkState(request, self)
 
     def proposer(self, target: Batch | None) -> Proposer:
-        """Retrieval's tables lie on the host, so a drafter that mixes them in drafts there."""
-        if isinstance(target, ReplayBatch) and self._tables is None and (steps := self.device_steps(target)):
+        """Retrieval's tables and adaptation need the host, so a drafter that has either drafts there."""
+        needs_host = self._tables is not None or self._adaptation is not None
+        if isinstance(target, ReplayBatch) and not needs_host and (steps := self.device_steps(target)):
             return DeviceProposer(self, target, steps)
         return Proposer(self, target)
 
@@ -144,6 +159,13 @@ class NetworkDrafter(Drafter[NetworkMemory]):
             state.cache.add(new)
             state.cache.newest_aux_states, state.unread = read[-1:].clone(), []
 
+    def adapted(self, logits: Tensor, hidden_states: Tensor, rows: Mapping["NetworkState", int]) -> Tensor:
+        """The logits with what adaptation has learned. Each sequence has so many `rows`, one after the other."""
+        if self._adaptation is None:
+            return logits
+        parts = zip(rows, *(one.split(list(rows.values())) for one in (logits, hidden_states)), strict=True)
+        return torch.cat([state.adaptation.corrected(*own) for state, *own in parts if state.adaptation])
+
     def output(self, logits: Tensor, hidden_states: Tensor, confidence: Tensor | None = None) -> NetworkOutput:
         return NetworkOutput(logits, hidden_states, self.draft_tokens, len(self.shared.head.weight), confidence)
 
@@ -159,8 +181,11 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         return with_network(self._contents_without_network(), self.modules.network)
 
     def _contents_without_network(self) -> Contents:
-        tables = self.memory.tables
-        return Contents(self.method, saved_tables(tables), {"retrieval": tables is not None}, self._training)
+        memory = self.memory
+        tensors, options = saved_tables(memory.tables), {"retrieval": memory.tables is not None}
+        if memory.adaptation is not None:
+            tensors, options = tensors | memory.adaptation.tensors(), options | {"adapt": True}
+        return Contents(self.method, tensors, options, self._training)
 
 
 class NetworkState(DraftState):
@@ -176,6 +201,12 @@ class NetworkState(DraftState):
         self._rates = memory.rates if drafter.settings.budget is None else None
         self._gate = drafter.gate if drafter.settings.remember else NetworkGate()
         self._confidence = 0.0  # retrieval's, in the first token of this round
+        self.adaptation = memory.adaptation
+        self._steps: list[NetworkStep] = []  # of this round, if it adapts
+
+    def note(self, paths: list[TokenPath], output: DraftOutput, budget: DraftBudget) -> None:
+        if self.adaptation is not None:
+            self._steps.append(NetworkStep(paths, output, budget))
 
     def wants_network(self, budget: DraftBudget) -> bool:
         if self._retrieval is None or not self.max_depth:
@@ -203,6 +234,9 @@ class NetworkState(DraftState):
         return zip(*predicted, strict=True) if self._rates is None else self._rates.candidates(predicted)
 
     def learn(self, result: VerifyResult) -> None:
+        if self.adaptation is not None and self._steps:
+            self.adaptation.learn(self._steps, self.predicted, result)
+            self._steps = []
         if self._retrieval is not None:
             if self.predicted:
                 self._gate.learn(self._confidence, self._retrieval.gain_over_retrieval(result), self.network_seconds)

@@ -1,9 +1,12 @@
 """Decides in which rounds a network that is merged with retrieval is worth running."""
 
+from statistics import median_low
+
 from ...core.draft_budget import DraftBudget
 
 BUCKETS = 5
 PRIOR_GAIN = 1.5  # tokens, where retrieval has no idea; it is high, so that a good network gets to show its worth
+TIMES = 9
 PRIOR_COUNT, MOST_COUNT = 3, 64
 
 
@@ -15,6 +18,7 @@ class NetworkGate:
 
     def __init__(self) -> None:
         self._gains, self._seconds = [_prior(bucket) for bucket in range(BUCKETS)], 0.0
+        self._times: tuple[float, ...] = ()
         self._counts = [PRIOR_COUNT] * BUCKETS
 
     def is_open(self, confidence: float, budget: DraftBudget) -> bool:
@@ -30,8 +34,9 @@ class NetworkGate:
         bucket = _bucket(confidence)
         self._counts[bucket] = min(self._counts[bucket] + 1, MOST_COUNT)
         self._gains[bucket] += (gained - self._gains[bucket]) / self._counts[bucket]
-        # The limit keeps one pause of the process from ruling out many later rounds.
-        self._seconds += (min(seconds, 2 * self._seconds) - self._seconds) / 8 if self._seconds else seconds / 2
+        # One pause of the process, or the first run's set-up, must not rule out many later rounds.
+        self._times = (*self._times, seconds)[-TIMES:]
+        self._seconds = median_low(self._times) if len(self._times) > 2 else 0.0
 
 
 def _bucket(confidence: float) -> int:

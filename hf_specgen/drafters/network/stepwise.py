@@ -68,7 +68,8 @@ class StepwiseDrafter(NetworkDrafter):
             tokens, positions = send(numbers, parents.device).T
             step = Step(parents, tokens, positions, paths)
             normed, states = self.step(modules.network, step)
-            output = self.output(modules.network.logits(normed, modules.head), normed)
+            logits = modules.network.logits(normed, modules.head)
+        output = self.output(self.adapted(logits, normed, dict(zip(paths, step.sizes, strict=True))), normed)
         for (state, path), own in zip(nodes, states, strict=True):
             state.scratch.states[path] = own
         return dict(zip(paths, output.split(step.sizes), strict=True))

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Sized
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ def _in_memory(data: Any) -> Records:
         raise ValueError(f"`data` holds the splits {', '.join(map(str, data))}: pass one of them, as in data['train'].")
     if not isinstance(data, list | tuple) and not hasattr(data, "cast_column"):  # which all kinds of data sets have
         raise TypeError(f"`data` must be a file, a data set or a list of records, not a {type(data).__name__}.")
-    rows = data if isinstance(data, list | tuple) else islice(data.with_format(None), MOST_ROWS)
+    rows = data if isinstance(data, list | tuple) else data.with_format(None)
+    rows = rows if isinstance(data, Sized) else islice(rows, MOST_ROWS)
     return ((f"`data`, item {number}", row) for number, row in enumerate(rows))
 
 

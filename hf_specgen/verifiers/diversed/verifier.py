@@ -53,8 +53,8 @@ class EnsembleVerifier(Verifier, Savable):
 
     Args:
         weight: By default 0.5, or 0 beside `max_divergence`.
-        max_divergence: The most KL divergence from the target that each text may have, in nats per token. Each token's
-            weight is raised as far as that needs.
+        max_divergence: The most KL divergence from the target that each text may have, in nats per token. It is spent
+            on the tokens where it gains most acceptance, and no token's weight is below `weight`.
     """
 
     _stats: Totals

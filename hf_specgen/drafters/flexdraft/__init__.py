@@ -1,0 +1,3 @@
+from .drafter import FlexDraftDrafter
+
+__all__ = ["FlexDraftDrafter"]

@@ -1,0 +1,3 @@
+from .drafter import HSpecDrafter, HSpecMarkovDrafter
+
+__all__ = ["HSpecDrafter", "HSpecMarkovDrafter"]

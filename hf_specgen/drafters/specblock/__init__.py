@@ -1,0 +1,3 @@
+from .drafter import SpecBlockDrafter
+
+__all__ = ["SpecBlockDrafter"]
