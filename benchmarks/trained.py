@@ -41,17 +41,24 @@ class Bench:
     def load(self, name: str, **options: Any) -> Any:
         return load_drafter(self.model, self.folder / name, **options)
 
-    def run(self, row: list[int], drafter: Any) -> Measurement:
-        arguments = generate_arguments(self.model, self.tokenizer, [row], self.tokens, 0)
+    def run(self, rows: list[list[int]], drafter: Any) -> Measurement:
+        arguments = generate_arguments(self.model, self.tokenizer, rows, self.tokens, 0)
         return measure(self.model, arguments | {"assistant_model": drafter}, None)
 
-    def compare(self, drafters: dict[str, Any], before_row: Callable[[list[int]], None] = lambda _: None) -> None:
+    def compare(
+        self,
+        drafters: dict[str, Any],
+        before_row: Callable[[list[int]], None] = lambda _: None,
+        rows: list[list[int]] | None = None,
+        batch_size: int = 1,
+    ) -> None:
         """Speeds are those of decoding, against the first drafter's. Its median over prompts withstands slow spells."""
         found: dict[str, list[Measurement]] = {name: [] for name in drafters}
-        for row in self.rows:
-            before_row(row)
-            for name in random.Random(len(row)).sample(list(drafters), len(drafters)):
-                found[name].append(self.run(row, drafters[name]))
+        rows = rows or self.rows
+        for start in range(0, len(rows), batch_size):
+            before_row(rows[start])
+            for name in random.Random(start).sample(list(drafters), len(drafters)):
+                found[name].append(self.run(rows[start : start + batch_size], drafters[name]))
         first = next(iter(found.values()))
         for name, own in found.items():
             tokens, passes = sum(one.tokens - 1 for one in own), sum(one.passes - 1 for one in own)
@@ -121,7 +128,7 @@ class Bench:
         text: list[int] = []
 
         def write(row: list[int]) -> None:
-            text[:] = row + self.run(row, plain).answers[0]
+            text[:] = row + self.run([row], plain).answers[0]
 
         drafters = {"retrieval": load_drafter(self.model)}
         for layers in EXITS:
@@ -157,20 +164,19 @@ def _round(one: Measurement) -> float:
     return (one.seconds - one.first_token_seconds) / (one.passes - 1)
 
 
-def main() -> None:
-    parts = ["chains", "trees", "tables", "merged", "echo", "echo_costs", "echo_break_even"]
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(kind: type[Bench], parts: list[str], about: str | None) -> None:
+    parser = argparse.ArgumentParser(description=about)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--prompts", default=BUILT_IN)
     parser.add_argument("--per-category", type=int, default=2)
     parser.add_argument("--max-new-tokens", type=int, default=96)
     parser.add_argument("--drafters", type=Path, default=Path(__file__).parents[1] / "examples" / "drafters")
     options = parser.parse_args()
-    bench = Bench(options)
+    bench = kind(options)
     for part in options.parts or parts:
         print(f"== {part}")
         getattr(bench, part)()
 
 
 if __name__ == "__main__":
-    main()
+    main(Bench, ["chains", "trees", "tables", "merged", "echo", "echo_costs", "echo_break_even"], __doc__)

@@ -56,6 +56,9 @@ METHODS = {
         DRAFTERS / "dflash",
         {"local_head": DRAFTERS / "dels"},
     ),
+    "SpecBlock": Method("Blocks of drafts grow from each other, for SmolLM2-135M.", SMALL, DRAFTERS / "specblock"),
+    "H-Spec": Method("A network drafts from the keys and values of SmolLM2-135M itself.", SMALL, DRAFTERS / "hspec"),
+    "FlexDraft": Method("Mask rows draft inside the last layers of SmolLM2-135M.", SMALL, DRAFTERS / "flexdraft"),
     "DIVERSED (lossy)": Method(
         "SmolLM2-360M accepts drafts of SmolLM2-135M that it would not have written. The head learned on arithmetic.",
         LARGE,

@@ -270,7 +270,7 @@ class Drafter(Savable, Generic[Memory]):
         if self.lacks_distribution:
             raise ValueError(
                 f"This verifier weighs each draft by its probability, and cannot go with this drafter, since "
-                f"{self.lacks_distribution}: use a draft model, DFlash or EAGLE-3 without retrieval, "
+                f"{self.lacks_distribution}: use a draft model or a drafting network without retrieval, "
                 "or the match rule."
             )
 

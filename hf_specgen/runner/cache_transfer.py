@@ -33,7 +33,8 @@ def read_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], empt
 
 def write_cache(cache: Any, pools: Sequence[KVPool], padding: Sequence[int], columns: int) -> None:
     """Fill the cache up to so many columns. Those that nothing attends to, such as padding, get zeros."""
-    layers = [cache.layers[index] for pool in pools for index in pool.layers]
+    # A cache that was made without a config has no layers until they are written to.
+    layers = [layer for index, layer in enumerate(cache.layers) if any(index in pool.layers for pool in pools)]
     lengths = [int(layer.get_seq_length()) if getattr(layer, "is_initialized", False) else 0 for layer in layers]
     # A sliding layer drops old keys as it is filled, so it cannot be cropped back.
     windows = [dict(vars(layer)) if type(layer) is DynamicSlidingWindowLayer else None for layer in layers]

@@ -14,7 +14,7 @@ from .corpus import Corpus
 from .distil_dflash import choose_mask_token
 from .distil_network import DistilNetwork
 from .job import Job
-from .target_layers import copy_attention, full_attention_layers, layer_like_target
+from .target_layers import copy_attention, layer_like_target, readable_layers
 
 
 class DistilHSpec(DistilNetwork):
@@ -78,5 +78,5 @@ class DistilHSpec(DistilNetwork):
 
 def _layers_to_read(model: Any, count: int) -> list[int]:
     """They are spread over the later part of the model."""
-    layers = full_attention_layers(model)
+    layers = readable_layers(model)
     return [layers[int(len(layers) * (0.5 + 0.5 * (index + 0.5) / count))] for index in range(count)]

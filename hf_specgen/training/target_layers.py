@@ -13,17 +13,21 @@ from ..runner.layers import decoder_layers
 REMEDY = "train dflash, eagle3 or specblock instead"
 
 
-def full_attention_layers(model: Any) -> list[int]:
-    kinds = attention_windows(model)
-    if not (found := [layer for layer in sample_keys(model)[1] if kinds[layer][1] is None]):
-        raise ValueError(f"This {type(model).__name__} has no layer with full attention and ordinary keys: {REMEDY}.")
-    return found
+def readable_layers(model: Any) -> list[int]:
+    """Those with full attention if it has any, since they hold the whole text."""
+    if not (found := list(sample_keys(model)[1])):
+        raise ValueError(f"This {type(model).__name__} has no layer with ordinary keys and values: {REMEDY}.")
+    return [layer for layer in found if attention_windows(model)[layer][1] is None] or found
 
 
 def layer_like_target(model: Any, layers: list[int], inner: int) -> LayerConfig:
     """Its attention has the sizes and the rotary settings of these layers of the model."""
     config, keys = text_config(model), sample_keys(model)[1]
-    groups, size = keys[layers[0]].shape[1:] if layers[0] in keys else (1, 2)
+    if missing := [layer for layer in layers if layer not in keys]:
+        raise ValueError(
+            f"Layer {missing[0]} of this {type(model).__name__} has no ordinary keys and values: {REMEDY}."
+        )
+    groups, size = keys[layers[0]].shape[1:]
     rope = getattr(config, "rope_parameters", None) or {"rope_type": "default", "rope_theta": 10000.0}
     rope = rope.get(attention_windows(model)[layers[0]][0], rope)
     rope = {key: value for key, value in rope.items() if not key.startswith("mrope")}

@@ -53,6 +53,17 @@ def test_the_example_networks_are_accepted(smol):
     assert_same_and_accepted(model, load_drafter(model, dflash, local_head=head, budget=16), 10, **arguments)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["specblock", "hspec", "flexdraft"])
+def test_the_other_example_networks_are_small_and_accepted(smol, name):
+    model, tokenizer, _ = smol
+    messages = [{"role": "user", "content": "How can I sleep better?"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    folder = Path(__file__).parents[2] / "examples" / "drafters" / name
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
+    assert_same_and_accepted(model, load_drafter(model, folder, budget=16), 10, **inputs, max_new_tokens=40)
+
+
 def test_bfloat16_differs_only_at_near_ties(smol):
     exact, _, arguments = smol
     model, _ = load(SMOL, dtype=torch.bfloat16)

@@ -26,7 +26,7 @@ from hf_specgen.networks.mamba import MambaConfig
 from hf_specgen.networks.shared_embeddings import share_embeddings
 from hf_specgen.networks.specblock import SpecBlock, SpecBlockConfig
 from hf_specgen.networks.vocabulary import VocabularyConfig
-from hf_specgen.training.target_layers import full_attention_layers, layer_like_target
+from hf_specgen.training.target_layers import layer_like_target, readable_layers
 
 from .tiny import VOCABULARY
 
@@ -77,7 +77,7 @@ def random_specblock(tokens=None, size=VOCABULARY, taps=(0, 2, 3), context_slots
 
 
 def random_hspec(model, tokens=None, size=VOCABULARY, taps=(1, 3)):
-    layers, vocabulary = full_attention_layers(model)[-1:], VocabularyConfig(size, len(tokens) if tokens else None)
+    layers, vocabulary = readable_layers(model)[-1:], VocabularyConfig(size, len(tokens) if tokens else None)
     sizes = layer_like_target(model, layers, 48), vocabulary, MambaConfig(4, 8, 3, 2, 3)
     config = HSpecConfig(*sizes, list(taps), 5, 3, ["mamba", "attention", "mlp"], layers, [None])
     return _with_tokens(HSpec, config, tokens, 0)

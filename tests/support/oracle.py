@@ -60,8 +60,11 @@ DRAFTERS = {
 }
 NETWORKS = ("dflash", "dels-retrieval", "dflash2", "dspark", "eagle3", "specblock-adapting", "hspec", "flexdraft")
 # The types of model that a drafter refuses, because it could not read their keys.
-_NO_ROTARY_KEYS = ("gpt2", "gpt_neo", "bloom", "mpt", "mamba2", "opt")
-UNREADABLE = {"hspec": _NO_ROTARY_KEYS, "flexdraft": (*_NO_ROTARY_KEYS, "qwen3_next", "qwen3_5_text", "lfm2")}
+_NO_ROTARY_KEYS = ("gpt2", "gpt_neo", "bloom", "mpt", "mamba2", "opt", "gptj")
+UNREADABLE = {
+    "hspec": _NO_ROTARY_KEYS,
+    "flexdraft": (*_NO_ROTARY_KEYS, "qwen3_next", "qwen3_5_text", "lfm2", "gemma3_text"),
+}
 
 
 class Oracle:
@@ -88,15 +91,11 @@ class Oracle:
             with pytest.raises(ValueError, match="needs a decoder-only model"):
                 DRAFTERS[self.name](model, [])
             return plain
-        if model.config.model_type in UNREADABLE.get(self.name, ()):
-            with pytest.raises(ValueError, match="keys"):
-                DRAFTERS[self.name](model, [])
-            return plain
         given = {} if model.config.is_encoder_decoder else arguments() if callable(arguments) else arguments
         padding = left_padding(given["attention_mask"]) if "attention_mask" in given else None
         prompt_length = given["input_ids"].shape[1] if "input_ids" in given else int(model.config.is_encoder_decoder)
         texts = plain.sequences[:, prompt_length:].tolist()
-        drafter = DRAFTERS[self.name](model, texts)
+        drafter = self.drafter_for(model, texts)
         if fallback:
             with pytest.warns(hf_specgen.FallbackWarning, match=fallback):
                 output = run(assistant_model=drafter)
@@ -118,6 +117,13 @@ class Oracle:
         elif accepts:
             assert stats.accepted > 0
         return output
+
+    def drafter_for(self, model, texts):
+        if model.config.model_type in UNREADABLE.get(self.name, ()):
+            with pytest.raises(ValueError, match="keys"):
+                DRAFTERS[self.name](model, texts)
+            pytest.skip("refused, as it should be")
+        return DRAFTERS[self.name](model, texts)
 
     def _check_replays(self, runner, stats):
         """A fault in a graph would only make the call run eagerly, so that has to be ruled out."""

@@ -23,7 +23,7 @@ class DraftKVCache:
 
     def add(self, new: Tensor) -> None:
         held, needed = len(self), len(self) + new.shape[-2]
-        if needed > self._buffer.shape[-2]:
+        if needed > self._buffer.shape[-2] or not self._buffer.numel():
             dtype = torch.float32 if new.is_cpu else new.dtype  # most CPUs multiply 16-bit numbers slowly
             grown = new.new_empty((*new.shape[:-2], needed * 5 // 4 + 64, new.shape[-1]), dtype=dtype)
             if held:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.protocols import DraftRequest
-from ...hf.config import position_limit
+from ...hf.config import position_limit, text_config
 from ...hf.placement import input_device
 from ...hf.versions import CACHE_NAMES
 from ...hf.view import make_view
@@ -69,7 +69,9 @@ def sample_keys(model: Any) -> tuple[int, dict[int, Tensor]]:
 
     A lone token attends only to itself, so the two differ by exactly the model's rotation.
     """
-    far, device = min(FAR_POSITION, position_limit(model) - 1), input_device(model)
+    # Some kinds of rotation change for texts beyond the length that the model was first trained for.
+    first_limit = (getattr(text_config(model), "rope_parameters", None) or {}).get("original_max_position_embeddings")
+    far, device = min(FAR_POSITION, position_limit(model), first_limit or FAR_POSITION) - 2, input_device(model)
     ids, positions = send([sample_tokens(model, 1)] * 2, device), send([[0], [far]], device)
     cache = make_view(model).forward(input_ids=ids, position_ids=positions, use_cache=True).get(CACHE_NAMES[0])
     return far, {

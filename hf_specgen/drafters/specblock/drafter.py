@@ -18,7 +18,8 @@ from ..base import DraftOutput
 from ..network.drafter import BACKLOG, NetworkDrafter, NetworkState
 from .blocks import Blocks
 
-READ_TOGETHER = 512  # slots
+READ_TOGETHER = 256  # slots
+FEW_SLOTS = 48
 MOST_BLOCKS = 8
 
 
@@ -163,5 +164,19 @@ class _Attention:
             context = own[:, :, :0]
             if len(state.cache):
                 context = state.cache.keys_values[layer].unflatten(-1, (-1, own.shape[-1])).flatten(2, 3)
-            outputs.append(attend(part.flatten(0, 1)[None], context, own[:, :, None], None, mask)[0])
+            part = part.flatten(0, 1)
+            outputs.append(
+                _attend_many(part, context, own, mask)
+                if len(part) > FEW_SLOTS
+                else attend(part[None], context, own[:, :, None], None, mask)[0]
+            )
         return torch.cat(outputs).unflatten(0, queries.shape[:2])
+
+
+def _attend_many(queries: Tensor, context: Tensor, own: Tensor, sees_own: Tensor) -> Tensor:
+    """It copies the context, but never holds the scores of all heads."""
+    keys, values = torch.cat([context, own.to(context)], dim=2)[:, None]
+    mask = torch.nn.functional.pad(sees_own, (context.shape[2], 0), value=True)
+    heads = queries.transpose(0, 1)[None].to(keys)
+    attended = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, mask, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1).to(queries)

@@ -51,7 +51,7 @@ class Fuse:
 def test_a_fault_leaves_model_drafter_and_cache_usable(oracle, model_type, place, error):
     model = tiny_model(model_type)
     expected = model.generate(**PROMPT, max_new_tokens=30)
-    drafter = DRAFTERS[oracle.name](model, [expected[0, 12:].tolist()])
+    drafter = oracle.drafter_for(model, [expected[0, 12:].tolist()])
     fuse, cache = Fuse(error), DynamicCache(config=model.config)
     if place == "layer":
         model.model.layers[2].register_forward_hook(fuse.put)

@@ -8,7 +8,7 @@ from transformers.models.llama import modeling_llama as llama
 from hf_specgen import load_drafter
 
 from ...support.networks import randomised
-from ...support.tiny import VOCABULARY
+from ...support.tiny import VOCABULARY, random_prompts
 from .reference import DRAFT_TOKENS, SIZES, assert_logits, draft_logits, features
 
 SLOTS, TAPS = 3, [2, 4, 5]
@@ -108,7 +108,9 @@ def test_blocks_and_their_branching_are_those_of_a_plain_pass(target, plain, fol
         return outputs
 
     monkeypatch.setattr(drafter, "next_logits", note)
-    for (ids, path, logits), (count, has_slot) in zip(draft_logits(target, drafter, None, 6), offered, strict=True):
+    for (ids, path, logits), (count, has_slot) in zip(
+        draft_logits(target, drafter, random_prompts([40]), 4), offered, strict=True
+    ):
         if has_slot:
             expected, rank, blocks = plain.after(target, ids, path)
             assert_logits(logits[DRAFT_TOKENS], expected)
