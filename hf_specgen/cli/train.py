@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         about = f"{meaning} (default: {defaults})"
         add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
     add("--head", choices=HEADS, help="for dels (default: gru)")
-    add("--dflash", metavar="SOURCE", help="for dels: a DFlash drafter to tune alpha and beta with")
+    add("--dflash", metavar="SOURCE", help="a DFlash drafter, which dflash starts from, or dels is tuned with")
     add("--drafter", metavar="SOURCE", help="for diversed: a smaller model or a DFlash drafter")
     add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="for diversed: scores the answers to --data")
     add(

@@ -30,6 +30,7 @@ from .fit_local_head import FitLocalHead
 from .job import Job
 from .layerskip import LayerSkip
 from .recipe import Recipe
+from .tune_dflash import TuneDFlash, can_tune
 from .warm_tables import WarmTables
 
 DEFAULT_TOKENS = {
@@ -56,6 +57,7 @@ _OWN_OPTIONS = {
     "retrieval": ("max_length", "answer_tokens"),
     "echo": ("exit_layer", "layerskip", "full", *_STEPS),
     **{method: (*sizes, *_STEPS) for method, sizes in NETWORK_SIZES.items()},
+    "dflash": (*NETWORK_SIZES["dflash"], "dflash", *_STEPS),
     "dels": ("head", "dflash", *_STEPS),
     "diversed": ("drafter", "reward", "acceptance", "divergence", "answer_tokens", "lr"),
 }
@@ -120,6 +122,8 @@ class TrainingRequest:
             raise TypeError(f"`dflash` must be a folder or a Hub id, not a {type(self.dflash).__name__}.")
         if self.dflash == "":
             raise ValueError("`dflash` is empty: name a DFlash drafter, or leave it out.")
+        if self.dflash and (size := next(filter(self._is_given, NETWORK_SIZES["dflash"]), None)):
+            raise ValueError(f"The drafter in `dflash` keeps its own sizes: leave `{size}` out.")
         if self.method == "diversed" and not self.drafter:
             raise ValueError("A head is trained for one drafter: pass `drafter`, a smaller model or a DFlash drafter.")
         if self.full and not self.layerskip:
@@ -143,6 +147,13 @@ class TrainingRequest:
         if self.method == "dels":
             dflash = _network(model, self.dflash) if self.dflash else None
             return partial(FitLocalHead, head=self.head or HEADS[0], dflash=dflash)
+        if self.dflash:
+            if not can_tune((start := _network(model, self.dflash)).config):
+                raise ValueError(
+                    f"{self.dflash!r} has a head or an embedding of its own, which this recipe cannot train: "
+                    "leave `dflash` out."
+                )
+            return partial(TuneDFlash, start=start)
         target, recipe = ModelRunner.of(model), _NETWORKS[self.method]
         if target.warm_up(timed=False) or not target.returns_hidden_states(recipe.taps_in(model)):
             raise ValueError(f"This {type(model).__name__} cannot verify a network's drafts: train retrieval instead.")

@@ -86,7 +86,7 @@ def train(
         layers, block_size, draft_vocabulary: The sizes of a block drafter. The last is also for eagle3.
         draft_steps: For eagle3, how many drafts in a row it is trained on.
         head: For dels, `"gru"` or `"markov"`.
-        dflash: For dels, a DFlash drafter to tune alpha and beta with, once the head is trained.
+        dflash: A DFlash drafter. dflash starts from its weights, and dels tunes alpha and beta with it.
         drafter: For diversed, the `source` of the drafter whose drafts the head will weigh.
         reward: For diversed, `"exact"`, `"rouge"`, or a function of the model's text and the answer in `data`.
         acceptance: With a reward, the weight of the acceptance rate, which is added to the reward.

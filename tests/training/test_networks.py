@@ -64,6 +64,16 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     assert lengths.count(4) >= 10  # fully accepted blocks; a last slot that guessed at random would give about 3
 
 
+def test_training_goes_on_from_a_drafters_weights(model, dflash, tmp_path):
+    reached = json.loads((dflash / "config.json").read_text())["training"]["held_out"]["loss"]["after"]
+    figures = train("dflash", model, tmp_path, dflash=dflash, tokens=9000, epochs=0.1, lr=1e-4)
+    assert figures["loss"]["before"] == pytest.approx(reached, rel=0.02)
+    assert not torch.equal(weights(tmp_path)["dflash.fc.weight"], weights(dflash)["dflash.fc.weight"])
+    assert tokens_per_pass(model, tmp_path) > 0.9 * tokens_per_pass(model, dflash)
+    with pytest.raises(ValueError, match="keeps its own sizes: leave `layers` out"):
+        train("dflash", model, tmp_path / "other", dflash=dflash, layers=2)
+
+
 def test_eagle3_learns_its_later_steps_as_it_will_draft_them(model, tmp_path):
     figures = train("eagle3", model, tmp_path, tokens=9000, epochs=6, draft_steps=3)
     in_training = figures["tokens per pass of a chain"]["after"]
