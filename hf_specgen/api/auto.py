@@ -11,6 +11,7 @@ from ..drafters.mtp import MtpDrafter
 from ..drafters.retrieval import RetrievalDrafter
 from ..drafters.retrieval.drafter import DEFAULT_CAPACITY
 from ..drafters.self_draft import SelfDrafter
+from ..hf.ranks import Ranks
 from ..utils import disk_cache
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[An
         logger.info("The source 'auto' chose 'mtp', the head in the model's own checkpoint.")
         return head
     try:
+        if Ranks.of(model).are_several:
+            raise ValueError("The model is split over several processes.")
         drafter = SelfDrafter(model, settings, **options)
         obstacle = _obstacle(model, drafter)
     except ValueError as error:  # it is quantised already, there is no room, or bitsandbytes is missing

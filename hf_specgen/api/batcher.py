@@ -21,6 +21,7 @@ from ..grammars import Grammars
 from ..hf import generate_call
 from ..hf.config import position_limit, text_config
 from ..hf.placement import input_device
+from ..hf.ranks import Ranks
 from ..runner import Unsupported
 from ..runner.flat_batch import FlatBatch
 from ..runner.kv_pool import SPARE_SLOTS
@@ -89,7 +90,7 @@ class Batcher:
         with suppress(Unsupported):
             self._shared = open_engine(model, drafter)
         batch, self._can_share = self._shared and self._shared.batch, self._shared is not None
-        cache_bytes = cache_bytes or int(MEMORY_SHARE * free_memory(self._device))
+        cache_bytes = Ranks.of(model).agree(cache_bytes or int(MEMORY_SHARE * free_memory(self._device)))
         token_bytes = sum(pool.slot_bytes for pool in batch.pools) if isinstance(batch, FlatBatch) else 0
         self._slots = int((1 - PREFIX_SHARE) * cache_bytes / token_bytes) if token_bytes else sys.maxsize
         # What a sequence needs beside its tokens, counted in tokens.
@@ -229,7 +230,9 @@ class Batcher:
                 self._finish(request, sequence.error)
             if tokens or sequence.finished:
                 changed.append(request)
-        self._drafter.count(Totals(passes=int(bool(round_.tokens))))
+        totals = Totals(passes=int(bool(round_.tokens)))
+        totals.add_waits(round_.waits)
+        self._drafter.count(totals)
         return changed
 
     def _finish(self, request: Request, error: Exception | None = None, store: bool = True) -> None:

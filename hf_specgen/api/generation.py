@@ -72,8 +72,8 @@ def generate_with(drafter: Drafter, model: Any, arguments: dict[str, Any], stats
     def decode(call: generate_call.Call) -> Any:
         rule = verifier.for_call(call, stats)
         predicted = predictions.by_row(len(call.input_ids), call.config.num_return_sequences or 1)
-        check_verifier(rule, model, drafter)
         try:
+            check_verifier(rule, model, drafter)
             engine = open_engine(model, drafter, call)
         except Unsupported as obstacle:
             reason = str(obstacle)

@@ -6,6 +6,7 @@ from typing import Any
 from ..drafters.base import Drafter, Settings
 from ..drafters.copying import Documents
 from ..hf.placement import checked_model
+from ..hf.ranks import Ranks
 from .methods import METHODS
 from .sources import UnknownOptionError, find_source
 
@@ -26,18 +27,26 @@ def load_drafter(model: Any, source: Any = None, *, budget: int | None = None, *
             measured cost, and `1` is plain decoding on our kernels.
         **options: `shape`, `kernels`, `graphs`, `prepack`, `remember`, `retrieval` and `capacity`; `bits` for self
             and auto; `exit_layer`, `rule`, `buffer` and `width` for echo; `tokenizer` and `assistant_tokenizer` for a
-            draft model; `adapt` for trained drafters; `local_head`, `alpha`, `beta` and `prior` for DeLS-Spec;
-            `blocks` for SpecBlock; `mode` and `threshold` for FlexDraft; `scale_embeddings` and `ignore_keys` for
-            published checkpoints; and the usual Hub arguments. See docs/api.md.
+            draft model, or `parallel` and `address` to run it in a Ray actor; `adapt` for trained drafters;
+            `local_head`, `alpha`, `beta` and `prior` for DeLS-Spec; `blocks` for SpecBlock; `mode` and `threshold` for
+            FlexDraft; `scale_embeddings` and `ignore_keys` for published checkpoints; and the usual Hub arguments.
+            See docs/api.md.
     """
     target = checked_model(model)
     settings = Settings(budget, **{name: options.pop(name) for name in _COMMON_OPTIONS if name in options})
     found = find_source(source, target, options)
     method = METHODS[found.method]
     options = found.saved_options | {name: value for name, value in options.items() if name not in found.hub}
+    if options.get("parallel") is not None and "parallel" not in method.options:
+        raise ValueError(f"`parallel` needs a draft model as `source`, not {method.description}.")
     if unknown := [name for name in options if name not in method.options]:
         known = ", ".join([*_COMMON_OPTIONS, *method.options])
         raise UnknownOptionError(f"Unknown option {unknown[0]!r} for {method.description}, which takes {known}.")
+    if method.works_inside and Ranks.of(target).are_several:
+        raise ValueError(
+            f"The model is split over several processes, and {method.description} needs all of it in one: "
+            "use retrieval, a draft model, DFlash, EAGLE-3 or SpecBlock."
+        )
     drafter = method.make(target, settings, found, **options)
     if found.saved is not None:
         drafter.documents = drafter.loaded_documents = Documents.of(found.saved.tensors)

@@ -24,7 +24,8 @@ from ..drafters.specblock import SpecBlockDrafter
 from ..hf.pretrained import HUB_OPTIONS
 from ..utils.text import show_value
 from .auto import choose_drafter
-from .sources import Source, load_draft_model
+from .parallel import PARALLEL_OPTIONS, remote_drafter
+from .sources import Source, UnknownOptionError, load_draft_model
 
 RETRIEVAL_OPTIONS = ("retrieval", "capacity")
 NETWORK_OPTIONS = (*RETRIEVAL_OPTIONS, "adapt")
@@ -35,6 +36,7 @@ class Method(NamedTuple):
     description: str  # for messages
     options: tuple[str, ...]  # beyond those of `Settings`
     make: Callable[..., Drafter[Any]]  # from the model, the settings, the `Source` and the options
+    works_inside: bool = False  # whether it runs the model's layers or reads its keys, so that one rank is not enough
 
 
 def _from_tables(kind: Callable[..., Drafter[Any]]) -> Callable[..., Drafter[Any]]:
@@ -118,6 +120,12 @@ def _dflash(model: Any, settings: Settings, source: Source, prior: Any = None, *
 
 
 def _draft_model(model: Any, settings: Settings, source: Source, **options: Any) -> Drafter[Any]:
+    if chosen := {
+        name: one for name, one in _taken(options, PARALLEL_OPTIONS).items() if one is not None or name == "context"
+    }:
+        return remote_drafter(model, settings, source, **chosen, **options)
+    if source.network is not None and "device_map" in options:
+        raise UnknownOptionError("Unknown option 'device_map' for a loaded draft model: move it with its own `to`.")
     retrieval = _taken(options, RETRIEVAL_OPTIONS)
     tokenizers = [options.pop(name, None) for name in TOKENIZER_OPTIONS]
     for name, given in zip(TOKENIZER_OPTIONS, tokenizers, strict=True):
@@ -134,11 +142,12 @@ METHODS = {
         "the echo drafter",
         ("exit_layer", "rule", "buffer", "width", *NETWORK_OPTIONS),
         _from_tables(EchoDrafter),
+        works_inside=True,
     ),
-    "self": Method("a low-bit copy of the model", ("bits", *RETRIEVAL_OPTIONS), _self),
+    "self": Method("a low-bit copy of the model", ("bits", *RETRIEVAL_OPTIONS), _self, works_inside=True),
     "auto": Method("the source 'auto'", ("bits", *RETRIEVAL_OPTIONS), _auto),
     "mtp": Method("a multi-token-prediction head", (*NETWORK_OPTIONS, *HUB_OPTIONS), _mtp),
-    "assistant": Method("a Gemma 4 assistant", NETWORK_OPTIONS, _assistant),
+    "assistant": Method("a Gemma 4 assistant", NETWORK_OPTIONS, _assistant, works_inside=True),
     "dflash": Method(
         "a DFlash drafter",
         (*NETWORK_OPTIONS, "local_head", "alpha", "beta", "prior", "scale_embeddings", "ignore_keys"),
@@ -148,14 +157,27 @@ METHODS = {
     "specblock": Method(
         "a SpecBlock drafter", (*NETWORK_OPTIONS, "blocks", "ignore_keys"), _from_network(SpecBlockDrafter)
     ),
-    "hspec": Method("an H-Spec drafter", (*NETWORK_OPTIONS, "ignore_keys"), _from_network(_hspec)),
+    "hspec": Method("an H-Spec drafter", (*NETWORK_OPTIONS, "ignore_keys"), _from_network(_hspec), works_inside=True),
     "flexdraft": Method(
-        "a FlexDraft drafter", (*NETWORK_OPTIONS, "mode", "threshold", "ignore_keys"), _from_network(FlexDraftDrafter)
+        "a FlexDraft drafter",
+        (*NETWORK_OPTIONS, "mode", "threshold", "ignore_keys"),
+        _from_network(FlexDraftDrafter),
+        works_inside=True,
     ),
-    "loaded model": Method("a loaded draft model", (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS), _draft_model),
+    "loaded model": Method(
+        "a loaded draft model", (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS, *PARALLEL_OPTIONS, "device_map"), _draft_model
+    ),
     "saved model": Method(
         "a saved draft model",
-        (*TOKENIZER_OPTIONS, *RETRIEVAL_OPTIONS, *HUB_OPTIONS, "dtype", "device_map", "quantization_config"),
+        (
+            *TOKENIZER_OPTIONS,
+            *RETRIEVAL_OPTIONS,
+            *PARALLEL_OPTIONS,
+            *HUB_OPTIONS,
+            "dtype",
+            "device_map",
+            "quantization_config",
+        ),
         _draft_model,
     ),
 }

@@ -153,7 +153,7 @@ class Rows:
             paths, tokens = (
                 {row: own[row][:count] for row, count in counts.items()} for own in (one.paths, one.tokens)
             )
-            kept.append(Round({row: one.trees[row] for row in counts}, paths, tokens))
+            kept.append(Round({row: one.trees[row] for row in counts}, paths, tokens, one.waits))
             for row, count in counts.items():
                 left[row] -= count
         return kept

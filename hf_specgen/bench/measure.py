@@ -1,13 +1,14 @@
 """One timed `generate` call. The same code times every method."""
 
 from dataclasses import dataclass, field
+from operator import sub
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.stats import Totals
+from ..core.stats import Totals, Waits
 from ..drafters.base import Drafter
 from ..drafters.custom import our_drafter
 from ..drafters.echo import EchoDrafter
@@ -34,6 +35,7 @@ class Measurement:
     early_compared: int = 0
     row_passes: int = 0  # pairs of a row and a pass that gave it tokens
     prefill_tokens: int = 0  # emitted while the prompts of other rows were still being read
+    waits: Waits = field(default=Waits())
 
     @property
     def tokens(self) -> int:
@@ -58,7 +60,7 @@ def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logit
     depth, layer_passes, first_tokens = layer_count(model), 0, 0
     top_logits: list[tuple[Tensor, Tensor]] = []
     drafter = our_drafter(arguments.get("assistant_model"))
-    earlier = _counts(drafter)
+    earlier, earlier_waits = _counts(drafter), _waits(drafter)
 
     def after_pass(_model: Any, _args: Any, inputs: Any, outputs: Any) -> None:
         nonlocal passes, first_token, first_tokens, layer_passes
@@ -103,7 +105,13 @@ def measure(model: Any, arguments: dict[str, Any], seed: int | None, watch_logit
         compared,
         row_passes=passes if rows == 1 else tokens - accepted,
         prefill_tokens=min(max(first_tokens, rows), tokens) - rows if drafter is not None and rows > 1 else 0,
+        waits=Waits(*map(sub, _waits(drafter), earlier_waits)),
     )
+
+
+def _waits(drafter: Drafter[Any] | None) -> Waits:
+    stats = Totals() if drafter is None else drafter.stats
+    return Waits(stats.hits, stats.misses, stats.waiting_seconds)
 
 
 def _counts(drafter: Drafter[Any] | None) -> tuple[int, ...]:

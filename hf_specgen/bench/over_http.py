@@ -85,9 +85,9 @@ def _median_and_worst(values: list[float]) -> dict[str, float]:
 
 
 @contextmanager
-def started_server(arguments: Sequence[str]) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
+def started_server(arguments: Sequence[str], kind: str = "serve") -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
     """Runs `hf-specgen serve` on a free port, and gives its address and its process."""
-    command = [sys.executable, "-m", "hf_specgen", "serve", "--port", "0", *arguments]
+    command = [sys.executable, "-m", "hf_specgen", kind, "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
         try:

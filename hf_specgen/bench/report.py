@@ -42,6 +42,7 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
     equal = [same for record in records for same in record.equal]
     compared = sum(record.early_compared for record in records)
     drawn = sum(record.drawn_positions for record in records)
+    hits, misses = sum(record.hits for record in records), sum(record.misses for record in records)
     return {
         "calls": len(records),
         "tokens": tokens,
@@ -58,6 +59,8 @@ def _summary(records: Sequence[Record]) -> dict[str, Any]:
         "early_agreement": sum(record.early_agreed for record in records) / compared if compared else None,
         "acceptance": sum(record.accepted_positions for record in records) / drawn if drawn else None,
         "optimal_acceptance": sum(record.optimal_positions for record in records) / drawn if drawn else None,
+        "hit_rate": hits / (hits + misses) if hits + misses else None,
+        "waiting_share": sum(record.waiting_seconds for record in records) / seconds or None,
     }
 
 
@@ -75,6 +78,7 @@ def report_table(report: dict[str, Any]) -> Table:
         name == EARLY_EXIT or row["early_agreement"] is not None for name, row in report["overall"].items()
     )
     draws = any(row["acceptance"] is not None for row in report["overall"].values())
+    waits = any(row.get("waiting_share") for row in report["overall"].values())  # release 0.1 has none
     headings = (
         "",
         "tokens\n/pass",
@@ -87,6 +91,7 @@ def report_table(report: dict[str, Any]) -> Table:
         "logit\ngap",
         *(("layers\n/token", "early\nagree") if exits_early else ()),
         *(("accept", "bound") if draws else ()),
+        *(("hit\nrate", "time\nwaited") if waits else ()),
     )
     table = plain_table(headings)
     table.columns[0].min_width = 15
@@ -107,6 +112,7 @@ def report_table(report: dict[str, Any]) -> Table:
                 "-" if row["largest_logit_gap"] is None else f"{row['largest_logit_gap']:.2f}",
                 *(_early_cells(row) if exits_early else ()),
                 *(_rate(row[name]) for name in ("acceptance", "optimal_acceptance") if draws),
+                *(_rate(row[name]) for name in ("hit_rate", "waiting_share") if waits),
             )
     return table
 

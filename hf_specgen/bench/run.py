@@ -43,6 +43,9 @@ class Record:
     optimal_positions: float = 0.0  # how many the best possible rule would be expected to accept
     row_passes: int = 0  # pairs of a row and a pass that gave it tokens; 0 if that is the same as `passes`
     prefill_tokens: int = 0  # emitted while the prompts of other rows were still being read
+    hits: int = 0  # drafts that a drafter in an actor had made ahead
+    misses: int = 0
+    waiting_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,9 @@ class Workload:
             layer_passes=own.layer_passes,
             early_agreed=own.early_agreed,
             early_compared=own.early_compared,
+            hits=own.waits.hits,
+            misses=own.waits.misses,
+            waiting_seconds=own.waits.seconds,
             drawn_positions=drawn,
             accepted_positions=accepted,
             optimal_positions=optimal,

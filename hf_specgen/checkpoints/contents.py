@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..hf.config import text_config
+from ..utils.machine import unsharded
 
 FINGERPRINT_VALUES = 256
 
@@ -60,7 +61,7 @@ class TargetIdentity:
 
 def _fingerprint(model: Any) -> Tensor:
     try:
-        weight = model.get_input_embeddings().weight.detach()
+        weight = unsharded(model.get_input_embeddings().weight.detach())
     except (NotImplementedError, AttributeError):
         return torch.zeros(0)
     if weight.is_meta or weight.ndim != 2 or not weight.is_floating_point():

@@ -58,9 +58,11 @@ def run(options: argparse.Namespace) -> int:
     arguments["streamer"] = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     result = measure(model, arguments, options.seed)
     lossy = "" if drafter.stats.lossless else f", lossy: total variation {drafter.stats.total_variation:.3f} per token"
+    rate, waited = drafter.stats.hit_rate, drafter.stats.waiting_seconds
+    remote = (f", hit rate {rate:.2f}" if rate is not None else "") + (f", waited {waited:.2f} s" if waited else "")
     print(
         f"\n{result.tokens} tokens, {result.decoding_rate:.1f} tokens/s after the first "
-        f"({result.first_token_seconds:.2f} s), {result.tokens / result.passes:.2f} tokens per pass{lossy}",
+        f"({result.first_token_seconds:.2f} s), {result.tokens / result.passes:.2f} tokens per pass{remote}{lossy}",
         file=sys.stderr,
     )
     return 0

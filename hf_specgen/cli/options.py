@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..api.parallel import KINDS
 from ..drafters.base import Settings
 from ..hf.pretrained import load_model, load_tokenizer
 from ..verifiers import NAMES, EnsembleVerifier, Verifier, resolve_verifier
@@ -74,11 +75,27 @@ def add_drafter_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--alpha", type=float, metavar="A", help="the head's weight (default: as tuned, or 0.3)")
     parser.add_argument("--beta", type=float, metavar="B", help="the prior's weight (default: as tuned, or 0.3)")
     parser.add_argument("--retrieval", action="store_const", const=True, help="for a draft model or network: add it")
+    parser.add_argument("--adapt", action="store_const", const=True, help="for a network: let it learn as it drafts")
+    parser.add_argument("--parallel", choices=list(KINDS), help="for a draft model: run it in a Ray actor, in this way")
+    parser.add_argument("--address", help="with --parallel: the Ray cluster (default: a new local one)")
+    parser.add_argument("--draft-device", dest="device_map", metavar="DEVICE", help="for a draft model, such as cuda:1")
 
 
 def chosen_drafter_options(options: argparse.Namespace) -> dict[str, Any]:
     """With those of `add_drafter_arguments`."""
-    own = {name: getattr(options, name) for name in ("bits", "exit_layer", "local_head", "alpha", "beta", "retrieval")}
+    names = (
+        "bits",
+        "exit_layer",
+        "local_head",
+        "alpha",
+        "beta",
+        "retrieval",
+        "adapt",
+        "parallel",
+        "address",
+        "device_map",
+    )
+    own = {name: getattr(options, name) for name in names}
     return drafter_options(options) | {name: value for name, value in own.items() if value is not None}
 
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -27,12 +28,12 @@ def gibibytes(text: str) -> int:
     return math.ceil(float(text) * 2**30)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_server_arguments(parser: argparse.ArgumentParser, usual_port: int) -> None:
     add_shared_arguments(parser, Settings.max_new_tokens, samples=False)
     add_drafter_arguments(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
-    add("--port", type=port, default=8000, help="default: %(default)s; 0 takes a free one")
+    add("--port", type=port, default=usual_port, help="default: %(default)s; 0 takes a free one")
     add(
         "--api-key", action="append", default=[], metavar="KEY", help=f"repeat it for each user, or set {KEYS_VARIABLE}"
     )
@@ -41,21 +42,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cache-memory", type=gibibytes, metavar="GIB", help="for keys and values (default: a quarter of what is free)"
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_arguments(parser, 8000)
+    add = parser.add_argument
     add("--replicas", type=count, metavar="N", help="run so many copies of the model, on Ray Serve")
     add("--ray-address", metavar="ADDRESS", help="of the cluster for `--replicas` (default: a new local one)")
+
+
+def read_options(options: argparse.Namespace) -> tuple[Callable[[], Any], Settings, list[str]]:
+    """What loads the model, the server's settings, and its API keys."""
+    keys = [*options.api_key, *keys_in_environment()]
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
+        raise ValueError("An API key is empty, or has characters that no header can hold: use letters and digits.")
+    limits = options.max_new_tokens, options.max_running, options.max_waiting, options.cache_memory
+    without_keys = argparse.Namespace(**vars(options) | {"api_key": []})
+    load = partial(_load, without_keys, chosen_drafter_options(options))
+    return load, Settings(options.model, len(set(keys)) or 1, *limits), list(dict.fromkeys(keys))
 
 
 def run(options: argparse.Namespace) -> int:
     check_extras(has_ray=options.replicas is not None)
     if options.ray_address and options.replicas is None:
         raise ValueError("`--ray-address` needs `--replicas`: add it.")
-    keys = [*options.api_key, *keys_in_environment()]
-    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
-        raise ValueError("An API key is empty, or has characters that no header can hold: use letters and digits.")
-    limits = options.max_new_tokens, options.max_running, options.max_waiting, options.cache_memory
-    settings = Settings(options.model, len(set(keys)) or 1, *limits)
-    without_keys = argparse.Namespace(**vars(options) | {"api_key": []})
-    load = partial(_load, without_keys, chosen_drafter_options(options))
+    load, settings, keys = read_options(options)
 
     from ..serve.local import LocalService
     from ..serve.running import run_server
@@ -67,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
 
         return RayService(load, settings, options.replicas, options.ray_address, wants_gpu=options.device != "cpu")
 
-    run_server(start, settings, list(dict.fromkeys(keys)), options.host, options.port)
+    run_server(start, settings, keys, options.host, options.port)
     return 0
 
 

@@ -12,6 +12,7 @@ from .device_drafts import DeviceDrafts
 from .device_sampling import Warp
 from .draft_budget import DraftBudget
 from .draft_sampling import DraftSampling
+from .stats import Waits
 from .suffix_array import SuffixArray
 from .top_k import TopK
 from .tree import TokenPath, Tree
@@ -108,7 +109,11 @@ class Verifier(Protocol):
 
 
 class Proposer(Protocol):
-    """A drafter at work for one engine."""
+    """A drafter at work for one engine.
+
+    A step calls `in_turn`, then `propose` if there is any budget, then `submit`, and `observe` after its pass.
+    A drafter that runs elsewhere starts work in `in_turn` or `submit`, and collects it in a later `propose`.
+    """
 
     branches: bool
 
@@ -121,10 +126,16 @@ class Proposer(Protocol):
     def is_sure(self, key: int) -> bool:
         """Whether this sequence has drafts that are nearly certain, and need no work of the drafter."""
 
+    def in_turn(self, keys: list[int]) -> list[int]:
+        """Those of these sequences that take part in the next pass: at least one."""
+
     def catch_up(self) -> None: ...
 
     def propose(self, budgets: Mapping[int, DraftBudget]) -> Mapping[int, Tree | Exception]:
         """An exception in place of a tree ends that sequence, and no other."""
+
+    def submit(self, trees: Mapping[int, Tree]) -> Waits:
+        """These trees are about to be scored. Returns what this round had to wait for."""
 
     def observe(self, key: int, result: VerifyResult) -> None: ...
 

@@ -1,8 +1,17 @@
 """What speculation achieved, in one call or over many."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .tree import Tree
+
+
+class Waits(NamedTuple):
+    """What one round got from a drafter that runs beside the target."""
+
+    hits: int = 0  # sequences whose draft had been made ahead
+    misses: int = 0
+    seconds: float = 0.0  # for which the target stood still
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,7 @@ class Round:
     trees: dict[int, Tree]  # what was scored; a row's first tree is only the last token of its prompt
     paths: dict[int, list[int]]  # the accepted nodes, root first
     tokens: dict[int, list[int]]  # the new tokens: one after each node of the path
+    waits: Waits = field(default=Waits(), repr=False, compare=False)
 
 
 @dataclass
@@ -27,6 +37,15 @@ class Totals:
     # Those of `prediction` that are in the answer, and the rest.
     accepted_prediction_tokens: int = field(default=0, kw_only=True)
     rejected_prediction_tokens: int = field(default=0, kw_only=True)
+    # See `Waits`.
+    hits: int = field(default=0, kw_only=True)
+    misses: int = field(default=0, kw_only=True)
+    waiting_seconds: float = field(default=0.0, kw_only=True)
+
+    @property
+    def hit_rate(self) -> float | None:
+        """None unless the drafter has drafted ahead."""
+        return self.hits / (self.hits + self.misses) if self.hits + self.misses else None
 
     @property
     def tokens_per_pass(self) -> float:
@@ -58,6 +77,12 @@ class Totals:
         self.summed_divergence += other.summed_divergence
         self.accepted_prediction_tokens += other.accepted_prediction_tokens
         self.rejected_prediction_tokens += other.rejected_prediction_tokens
+        self.add_waits(Waits(other.hits, other.misses, other.waiting_seconds))
+
+    def add_waits(self, waits: Waits) -> None:
+        self.hits += waits.hits
+        self.misses += waits.misses
+        self.waiting_seconds += waits.seconds
 
 
 @dataclass
@@ -71,6 +96,7 @@ class Speculation(Totals):
     def record(self, round_: Round) -> None:
         self.rounds.append(round_)
         self.passes += 1
+        self.add_waits(round_.waits)
         for row, tree in round_.trees.items():
             self.tokens += len(round_.tokens[row])
             self.drafted += len(tree) - 1

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.device_drafts import DeviceDrafts
 from ..core.draft_budget import DraftBudget
 from ..core.protocols import DraftRequest, VerifyResult
+from ..core.stats import Waits
 from ..core.tree import Tree
 from ..runner import Batch
 from .best_first import grow_tree
@@ -51,6 +52,12 @@ class GuidedProposer:
 
     def is_sure(self, key: int) -> bool:
         return key in self._guides and self._guides[key].sure_length > 1
+
+    def in_turn(self, keys: list[int]) -> list[int]:
+        return self._inner.in_turn(keys)
+
+    def submit(self, trees: Mapping[int, Tree]) -> Waits:
+        return self._inner.submit(trees)
 
     def catch_up(self) -> None:
         if not all(map(self._has_long_run, self._inner.states)):

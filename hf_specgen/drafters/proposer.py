@@ -9,6 +9,7 @@ import torch
 from ..core.device_drafts import DeviceDrafts
 from ..core.draft_budget import DraftBudget
 from ..core.protocols import DraftRequest, VerifyResult
+from ..core.stats import Waits
 from ..core.tree import Tree
 from ..runner import Batch
 from .acceptance import RankRates
@@ -48,6 +49,12 @@ class Proposer:
     def takes_guide(self, key: int) -> bool:
         """Whether this sequence's trees are searched for on the host, where the budget's guide has a say."""
         return self.states[key].request.sampling is None
+
+    def in_turn(self, keys: list[int]) -> list[int]:
+        return keys
+
+    def submit(self, trees: Mapping[int, Tree]) -> Waits:
+        return Waits()
 
     @torch.no_grad()
     def catch_up(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Self
 
@@ -11,6 +12,7 @@ from ..core.draft_budget import DraftBudget
 from ..core.protocols import AcceptedPath, DraftRequest, Proposer, RoundWork, ScoredTree, VerifyResult
 from ..core.stats import Round
 from ..core.tree import Tree
+from ..hf.ranks import Ranks
 from ..runner import Batch
 from ..runner.flat_batch import PREFILL_TOKENS, take_chunks
 from .preview import Preview
@@ -31,7 +33,7 @@ class Engine:
         self, batch: Batch, proposer: Proposer, scheduler: Scheduler, prefill_tokens: int = PREFILL_TOKENS
     ) -> None:
         self.batch, self._proposer, self._scheduler = batch, proposer, scheduler
-        self._prefill_tokens = prefill_tokens
+        self._prefill_tokens, self._ranks = prefill_tokens, Ranks.of(batch.model)
         self._groups: list[Group] = []  # oldest first
         self._drafted_for: set[int] = set()  # the keys that the proposer knows
 
@@ -60,13 +62,14 @@ class Engine:
         """One pass of the model. Returns what each sequence gained, by its key."""
         if self.is_idle:
             return Round({}, {}, {})
-        chunks, groups = self._next_chunks()
-        start = perf_counter()
+        chunks, ready = self._next_chunks()
+        start, groups = perf_counter(), self._in_turn(ready)
         budgets = self._budgets(groups)
         if budgets:
             self._proposer.catch_up()
         caught_up = perf_counter()
-        trees = self._propose(groups, budgets)
+        trees = self._ranks.agree(self._propose(groups, budgets))
+        groups, waits = [group for group in ready if group[0].key in trees], self._proposer.submit(trees)
         proposed = perf_counter()
 
         self.batch.batch_invariant = any(group[0].sampler.do_sample for group in groups)
@@ -79,7 +82,7 @@ class Engine:
 
         if budgets is not None:
             self._scheduler.update([_group_result(group, scored, paths) for group in groups], timing)
-        result = self._record(groups, scored, paths)
+        result = replace(self._record(groups, scored, paths), waits=waits)
         self._remove([group for group in groups if group[0].sampler.finished or group[0].error])
         return result
 
@@ -100,6 +103,13 @@ class Engine:
         chunks = take_chunks(unread, self._prefill_tokens)
         ready = [group for group in self._groups if all(unread[one.key] == chunks.get(one.key, 0) for one in group)]
         return chunks, ready
+
+    def _in_turn(self, groups: list[Group]) -> list[Group]:
+        """A padded pass must hold every row, and one that reads prompts has room for all."""
+        if self.batch.is_padded or not all(group[0].tokens for group in self._groups):
+            return groups
+        keys = set(self._proposer.in_turn([group[0].key for group in groups]))
+        return [group for group in groups if group[0].key in keys]
 
     def _budgets(self, groups: list[Group]) -> dict[int, DraftBudget] | None:
         """None in a pass that reads prompts. In so large a pass, a draft would cost as much as a real token."""

@@ -7,6 +7,8 @@ import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
+from ..utils.machine import unsharded
+
 
 @dataclass(frozen=True)
 class SharedEmbeddings:
@@ -38,7 +40,7 @@ def _weight(module: Any, name: str = "weight") -> Tensor | None:
     if weight.is_meta:  # offloaded
         with align_module_device(module), torch.no_grad():
             return getattr(module, name).clone()
-    return weight
+    return unsharded(weight)
 
 
 def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

@@ -14,6 +14,7 @@ from ..hf.config import attention_backend, attention_windows, text_config
 from ..hf.generate_call import NO_REMEDY
 from ..hf.hooks import hook_obstacle
 from ..hf.model_code import ModelCode, cache_obstacle
+from ..hf.ranks import sharding_obstacle
 from ..hf.versions import CACHE_NAMES, INDEXES_HIDDEN_STATES
 
 _TREE_LAYERS = (
@@ -86,7 +87,7 @@ def check_target(model: Any, code: ModelCode, cache: Any = None) -> None:
     if getattr(config := getattr(adapter, "active_peft_config", None), "is_prompt_learning", False):
         method = config.peft_type.value.lower().replace("_", " ")  # type: ignore[union-attr]
         raise Unsupported(f"PEFT's {method} adds virtual tokens to every pass: use an adapter such as LoRA instead")
-    if obstacle := hook_obstacle(model) or code.obstacle or cache_obstacle(model, cache):
+    if obstacle := sharding_obstacle(model) or hook_obstacle(model) or code.obstacle or cache_obstacle(model, cache):
         raise Unsupported(obstacle)
 
 

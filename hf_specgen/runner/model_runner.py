@@ -20,6 +20,7 @@ from ..hf.generate_call import NO_REMEDY, Call
 from ..hf.model_code import ModelCode
 from ..hf.module_state import restored
 from ..hf.placement import input_device, is_compiled
+from ..hf.ranks import Ranks
 from ..hf.view import RealPasses, can_be_viewed, make_view
 from ..kernels import operators_for
 from ..utils import disk_cache
@@ -66,6 +67,8 @@ class Setup(NamedTuple):
     def of(cls, model: Any, kernels: bool, prepack: bool, graphs: bool) -> "Setup":
         device, viewable, compiled = input_device(model), can_be_viewed(model), is_compiled(model)
         autocast = str(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
+        # Each rank would choose kernels by its own timings, and their rounding could then give it other tokens.
+        kernels, graphs = (one and not Ranks.of(model).are_several for one in (kernels, graphs))
         classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
         return cls(
             hashlib.sha256(classes.encode()).hexdigest(),
@@ -245,7 +248,7 @@ class ModelRunner:
 
         def recall() -> PassCost:
             key = [kind.__name__, self.setup, self.model.config.to_json_string()]
-            return PassCost(**disk_cache.remembered("pass", key, measure, PassCost.is_valid))
+            return PassCost(**self._remembered("pass", key, measure, PassCost.is_valid))
 
         try:
             return self._once(("cost", kind), recall)
@@ -303,7 +306,7 @@ class ModelRunner:
             if not (code.is_stock and model.name_or_path):  # only then does the key say all about how it behaves
                 return run()
             key = [kind.__name__, options, self.setup, code.digest, model.name_or_path, model.config.to_json_string()]
-            return disk_cache.remembered("probe", key, run, valid=lambda passed: passed is True)
+            return self._remembered("probe", key, run, valid=lambda passed: passed is True)
 
         return self._once(("probe", kind, *options.values(), code.digest), recall)
 
@@ -350,6 +353,10 @@ class ModelRunner:
     def _own_call(self, like: Call | None = None) -> Call:
         encoded = _first_encoded_row(like) if like else None
         return generate_call.prepare_own_call(self.model, [sample_tokens(self.model, 2)], encoded)
+
+    def _remembered(self, kind: str, key: Any, measure: Callable[[], Value], valid: Callable[[Any], bool]) -> Value:
+        """A rank that found a result on its disk would leave the others waiting in their passes."""
+        return measure() if Ranks.of(self.model).are_several else disk_cache.remembered(kind, key, measure, valid)
 
     def _once(self, name: Any, find: Callable[[], Value]) -> Value:
         if name not in self._known:

@@ -7,6 +7,7 @@ from typing import Any
 from ..core.cost import DEFAULT_MAX_NODES, PassCost
 from ..core.tree import Tree
 from ..hf.config import attention_windows, text_config
+from ..hf.ranks import Ranks
 from .batch import Batch
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
@@ -23,12 +24,12 @@ def measure_pass_cost(batch: Batch, tokens: list[int]) -> PassCost:
     time_pass(batch, tokens[:2])  # compiles kernels and pages weights in
     sizes = [size for size in SIZES if size <= max(batch.max_nodes(0), 2)]
     sweeps: list[dict[int, float]] = []
-    start = perf_counter()
-    while len(sweeps) < LEAST_SWEEPS or (len(sweeps) < MOST_SWEEPS and perf_counter() - start < ENOUGH_SECONDS):
+    start, agree = perf_counter(), Ranks.of(batch.model).agree
+    while len(sweeps) < LEAST_SWEEPS or (len(sweeps) < MOST_SWEEPS and agree(perf_counter() - start < ENOUGH_SECONDS)):
         sweep: dict[int, float] = {}
         for size in sizes if len(sweeps) < LEAST_SWEEPS else sizes[:SMALL_SIZES]:
             sweep[size] = time_pass(batch, tokens[:size])
-            if not sweeps and size >= 4 and _is_far_enough(sweep, size):
+            if not sweeps and size >= 4 and agree(_is_far_enough(sweep, size)):
                 sizes = list(sweep)
                 break
         sweeps.append(sweep)

@@ -86,7 +86,7 @@ class LocalService:
 
     def _run(self, load: Loader, ready: Future[None]) -> None:
         try:
-            self._prepare(load)
+            self._prepare(*load())
         except BaseException as error:
             ready.set_exception(error)
             return
@@ -94,14 +94,21 @@ class LocalService:
         try:
             with self._batcher:
                 while self._take_jobs():
-                    for request in self._batcher.step():
-                        self._report(request)
+                    self._step()
         finally:
             for job in self._jobs.values():
                 job.send(ApiError(503, "The engine has stopped."))
 
-    def _prepare(self, load: Loader) -> None:
-        (model, tokenizer, drafter), settings = load(), self._settings
+    @property
+    def _is_idle(self) -> bool:
+        return self._batcher.is_idle
+
+    def _step(self) -> None:
+        for request in self._batcher.step():
+            self._report(request)
+
+    def _prepare(self, model: Any, tokenizer: Any, drafter: Any) -> None:
+        settings = self._settings
         limits: dict[str, Any] = {"most_running": settings.most_running, "cache_bytes": settings.cache_bytes}
         try:
             self._batcher = Batcher(model, drafter, users=settings.users, **limits)
@@ -113,7 +120,7 @@ class LocalService:
 
     def _take_jobs(self) -> bool:
         """It sleeps while there is nothing to do. False means that the server is closing."""
-        while self._batcher.is_idle or not self._inbox.empty():
+        while self._is_idle or not self._inbox.empty():
             if (jobs := self._inbox.get()) is None:
                 return False
             self._jobs.update((job.choice.request, job) for job in jobs)

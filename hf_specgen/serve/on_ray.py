@@ -2,12 +2,11 @@
 
 import asyncio
 import hashlib
-import logging
-import os
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import ray
@@ -17,6 +16,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from ..api.batcher import MEMORY_SHARE
+from ..utils import ray_cluster
 from ..utils.machine import free_memory
 from .local import Loader, LocalService
 from .protocol import ApiError, ChatBody, CompletionBody, Delta
@@ -28,11 +28,11 @@ OPENING = 1024  # characters of a plain prompt that tell its conversation
 
 
 class Replica:
-    def __init__(self, load: Loader, settings: Settings) -> None:
+    def __init__(self, start: Callable[[], LocalService]) -> None:
         self._service: LocalService | None = None
         self._fault = ""
         try:
-            self._service = LocalService(load, settings)
+            self._service = start()
         except (OSError, ValueError, TypeError) as error:  # Ray would try again and again, and bury the message
             self._fault = str(error)
 
@@ -58,7 +58,7 @@ class Replica:
 class RayService:
     def __init__(self, load: Loader, settings: Settings, replicas: int, address: str | None, wants_gpu: bool) -> None:
         self._name, self._is_local = f"hf_specgen-{uuid.uuid4().hex[:8]}", address is None
-        _connect(address)
+        ray_cluster.join(address)
         try:
             self._handle = self._deploy(load, settings, replicas, _resources(replicas, wants_gpu))
             if fault := self._handle.fault.remote().result():
@@ -82,7 +82,7 @@ class RayService:
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
-        return serve.run(deployment.bind(load, settings), name=self._name, route_prefix=None)
+        return serve.run(deployment.bind(partial(LocalService, load, settings)), name=self._name, route_prefix=None)
 
     def is_healthy(self) -> bool:
         application = serve.status().applications.get(self._name)
@@ -92,7 +92,7 @@ class RayService:
     def close(self) -> None:
         if not self._is_local:
             serve.delete(self._name)
-        ray.shutdown()
+        ray_cluster.leave()
 
     async def answer(self, body: ChatBody | CompletionBody, user: int) -> AsyncIterator[list[Delta]]:
         """A request goes to another replica if its own is full or dies, unless the client has a part of the answer."""
@@ -132,15 +132,6 @@ def conversation_of(body: ChatBody | CompletionBody, user: int) -> str:
     else:
         opening = str(body.prompt)[:OPENING]
     return hashlib.sha256(f"{user} {opening}".encode()).hexdigest()
-
-
-def _connect(address: str | None) -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    local = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-    try:
-        ray.init(**local if address is None else {"address": address}, logging_level=logging.WARNING)
-    except ConnectionError as error:
-        raise OSError(f"No Ray cluster answers at {address!r}: start one with `ray start --head`.") from error
 
 
 def _resources(replicas: int, wants_gpu: bool) -> dict[str, float]:

@@ -44,6 +44,12 @@ def send(values: Any, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=device.type == "cuda")
 
 
+def unsharded(weight: torch.Tensor) -> torch.Tensor:
+    """All of a weight that may be split over processes. Each of them must ask for it at the same point."""
+    gather = getattr(weight, "full_tensor", None)
+    return weight if gather is None else gather().detach()
+
+
 def wait_for(device: torch.device) -> None:
     """Waits for the work that is queued on the device, so that a timing includes it."""
     if device.type == "cuda":  # waiting for all streams would break a graph that another thread is recording

@@ -13,6 +13,7 @@ from ...core.protocols import DraftRequest, VerifyResult
 from ...core.top_k import NO_TOKENS, TOP, TopK, top_k_of
 from ...core.tree import MAX_NODES, TokenPath
 from ...hf.config import position_limit
+from ...hf.ranks import Ranks
 from ...runner import Batch, Unsupported
 from ...runner.probe import read_prompts
 from ...runner.replay import ReplayBatch
@@ -45,6 +46,8 @@ class ModelDrafter(CascadeDrafter):
     def __init__(
         self, model: Any, settings: Settings, draft_model: Any, vocabulary: Vocabulary, **retrieval: Any
     ) -> None:
+        if Ranks.of(draft_model).are_several:
+            raise ValueError("Only one rank drafts, so a draft model cannot be split: load it whole.")
         self.draft_model, self.vocabulary = draft_model, vocabulary
         self.hidden_size = getattr(draft_model.get_output_embeddings(), "in_features", None)
         super().__init__(model, settings, tables_for(**retrieval))

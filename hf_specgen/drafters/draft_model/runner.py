@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...core.tree import TokenPath, Tree
+from ...core.tree import MAX_NODES, TokenPath, Tree
 from ...hf.config import position_limit
 from ...runner import Batch
 from ...runner.batch import Nodes
@@ -30,8 +30,9 @@ class DraftRow:
 class DraftRunner:
     """A flat batch holds any number of rows, and another kind holds one."""
 
-    def __init__(self, batch: Batch, vocabulary: Vocabulary) -> None:
-        self.batch, self._vocabulary = batch, vocabulary
+    def __init__(self, batch: Batch, vocabulary: Vocabulary, closes: bool = True) -> None:
+        """`closes` says whether the batch is closed when its last row goes."""
+        self.batch, self._vocabulary, self._closes = batch, vocabulary, closes
         self._rows: list[DraftRow] = []
         self._limit = position_limit(batch.model)
 
@@ -43,11 +44,15 @@ class DraftRunner:
     def remove(self, row: DraftRow) -> None:
         self._rows.remove(row)
         self.batch.remove([row.key])
-        if not self._rows:
+        if self._closes and not self._rows:
             self.batch.close()
 
     def is_full(self, row: DraftRow) -> bool:
         return self.batch.length(row.key) + len(row.unread) + min(32, self._limit // 4) >= self._limit
+
+    def has_room(self, row: DraftRow) -> bool:
+        """For the largest tree, after all of its tokens."""
+        return len(row.tokens) + min(MAX_NODES, self._limit // 4) < self._limit
 
     def commit(self) -> None:
         """Keep the drafts that the target accepted, and note its further tokens as unread."""

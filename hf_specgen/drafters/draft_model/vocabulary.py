@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,6 +75,22 @@ class TranslatedVocabulary(Vocabulary):
         return torch.tensor([self._target.size if token is None else token for token in tokens])
 
 
+class TokenIds(NamedTuple):
+    """What a model's config says of its vocabulary."""
+
+    size: int
+    ends: set[int]
+
+    @classmethod
+    def of(cls, model: Any) -> "TokenIds":
+        config = text_config(model)
+        return cls(config.vocab_size, token_set(getattr(config, "eos_token_id", None)))
+
+    def look_like(self, other: "TokenIds") -> bool:
+        """Sizes also differ when one model pads its vocabulary, but then the end tokens agree."""
+        return self.size == other.size or not (self.ends and other.ends) or bool(self.ends & other.ends)
+
+
 def vocabulary_between(
     model: Any, draft_model: Any, tokenizer: Any, draft_tokenizer: Any, hub: dict[str, Any]
 ) -> Vocabulary:
@@ -85,11 +101,9 @@ def vocabulary_between(
         raise ValueError(
             "An encoder-decoder model can only draft for another that takes the same inputs: use a decoder-only one."
         )
-    configs = [text_config(one) for one in (model, draft_model)]
-    sizes = [config.vocab_size for config in configs]
-    ends = [token_set(getattr(config, "eos_token_id", None)) for config in configs]
-    # Sizes also differ when one model pads its vocabulary, but then the end tokens agree.
-    if draft_tokenizer is None and (sizes[0] == sizes[1] or not all(ends) or ends[0] & ends[1]):
+    own, other = TokenIds.of(model), TokenIds.of(draft_model)
+    sizes = own.size, other.size
+    if draft_tokenizer is None and own.look_like(other):
         return SharedVocabulary(*sizes)
     tokenizer = _tokenizer_of(model, {}) if tokenizer is None else tokenizer
     draft_tokenizer = _tokenizer_of(draft_model, hub) if draft_tokenizer is None else draft_tokenizer

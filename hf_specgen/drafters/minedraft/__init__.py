@@ -1,0 +1,3 @@
+from .drafter import MineDraftDrafter
+
+__all__ = ["MineDraftDrafter"]

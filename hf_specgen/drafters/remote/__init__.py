@@ -1,0 +1,3 @@
+from .drafter import RemoteDrafter
+
+__all__ = ["RemoteDrafter"]

@@ -1,0 +1,3 @@
+from .drafter import SpectreDrafter
+
+__all__ = ["SpectreDrafter"]

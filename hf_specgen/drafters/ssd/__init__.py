@@ -1,0 +1,3 @@
+from .drafter import SsdDrafter
+
+__all__ = ["SsdDrafter"]
