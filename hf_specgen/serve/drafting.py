@@ -34,13 +34,12 @@ class DraftingService(LocalService):
 
     def draft(self, asks: Sequence[Ask], ended: Collection[Key]) -> Future[Answer]:
         """Any thread may call it."""
-        call = _Call(asks, ended, Future())
+        answer: Future[Answer] = Future()
         if self._owed > MOST_WAIT or self._choices > self._batcher.most_running:
-            call.answer.set_result(Answer([], is_overloaded=True))
-            call = _Call([], ended, Future())
-        self._calls.append(call)
+            answer.set_result(Answer([], is_overloaded=True))
+        self._calls.append(_Call([], ended, Future()) if answer.done() else _Call(asks, ended, answer))
         self._inbox.put([])  # wakes the engine's thread
-        return call.answer
+        return answer
 
     @property
     def _is_idle(self) -> bool:

@@ -16,6 +16,8 @@ def join(address: str | None, **options: Any) -> Any:
     if find_spec("ray") is None:
         raise ValueError('This needs Ray: run `pip install "hf_specgen[ray]"`.')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address is None:  # at Ray's usual low priority, a busy target would starve its drafter
+        os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     with _lock:

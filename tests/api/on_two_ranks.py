@@ -41,7 +41,8 @@ def accepted(drafter, **more):
 retrieval = load_drafter(model)
 assert sum(accepted(retrieval) for _ in range(2)) > 10
 for slowed in (0, 1):
-    with model.register_forward_pre_hook(lambda *_, pause=0.02 * (rank == slowed): time.sleep(pause)):
+    pause = 0.02 * (rank == slowed)
+    with model.register_forward_pre_hook(lambda *_: time.sleep(pause)):  # noqa: B023
         assert accepted(retrieval) > 10
 assert accepted(load_drafter(model, blurred(whole), budget=4)) > 10
 for method in ("dflash", "eagle3", "specblock"):
