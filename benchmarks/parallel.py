@@ -2,7 +2,7 @@
 
 python -m benchmarks.parallel [PART ...]
 
-All parts but `real` are simulated: tiny random models, whose passes sleep until a stated time has gone by.
+All parts but `real` and `estimate` are simulated: tiny random models, whose passes sleep until a stated time has gone by.
 """
 
 import argparse
@@ -20,11 +20,15 @@ from hf_specgen import load_drafter
 from hf_specgen.api.batcher import Batcher, Request
 from hf_specgen.bench.measure import measure
 from hf_specgen.bench.prompts import BUILT_IN, read_questions, sample_questions
+from hf_specgen.drafters.remote.ahead import rates as rates_of
+from hf_specgen.drafters.remote.times import Rate, Times
 from hf_specgen.hf.chat import encode, generate_arguments
 
 TARGET_SECONDS, DRAFT_SECONDS = 0.040, 0.006
 HIGH, LOW = 0.035, 0.25  # the noise on the drafter's weights, for high and low acceptance
 TOKENS, REPEATS = 100, 3
+ESTIMATED = [("8B", 0.010, 0.006), ("8B", 0.010, 0.002), ("70B", 0.040, 0.006), ("70B", 0.020, 0.002)]
+ACCEPTANCE, HIT_RATE, TRANSPORT_SECONDS = 0.8, 0.85, 0.002
 
 
 def simulated_pair(noise: float) -> tuple[Any, Any]:
@@ -100,7 +104,8 @@ def ssd() -> None:
     drafters = {f"sequential, {size - 1} drafts": local(target, draft, size) for size in (5, 4)}
     drafters |= {"SSD, 4 drafts": remote(target, draft, "ssd", 5), "SSD, default": remote(target, draft, "ssd", None)}
     compare(target, {name: (drafter, alone) for name, drafter in drafters.items()})
-    print(f"acceptance {drafters['SSD, 4 drafts'].times.acceptance:.2f}")
+    times = drafters["SSD, 4 drafts"].times
+    print(f"acceptance {times.acceptance:.2f}, {1e3 * times.transport.value:.1f} ms in transport")
 
 
 def minedraft() -> None:
@@ -166,10 +171,22 @@ def real(prompts: str) -> None:
         )
 
 
+def estimate() -> None:
+    """Nothing runs here: the drafter's own formulas, at their best depth, are given times for large models."""
+    for name, verifying, step in ESTIMATED:
+        times = Times(accepted=Rate(ACCEPTANCE, 1), hits={way: Rate(HIT_RATE, 1) for way in (True, False)})
+        times.verifying.add(verifying)
+        times.step.add(step)
+        sequential = max(rates_of(times, depth, 1)["ordinary"] for depth in range(1, 9))
+        times.transport.add(TRANSPORT_SECONDS)
+        ahead = max(max(rates_of(times, depth, 1).values()) for depth in range(1, 9))
+        print(f"{name}, {verifying} s, {step} s: {sequential:.0f} tokens/s, and {ahead / sequential:.2f}× with SSD")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help="of ssd, minedraft, spectre, kill, real (default: all)"
+        "parts", nargs="*", metavar="PART", help="of ssd, minedraft, spectre, kill, real, estimate (default: all)"
     )
     parser.add_argument("--prompts", default=BUILT_IN, help="for `real`")
     options = parser.parse_args()
@@ -180,6 +197,7 @@ def main() -> None:
         "spectre": spectre,
         "kill": kill,
         "real": lambda: real(options.prompts),
+        "estimate": estimate,
     }
     for name in options.parts or parts:
         print(f"== {name}", flush=True)
