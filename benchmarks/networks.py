@@ -50,7 +50,8 @@ class Networks(Bench):
         """What a sequence's draft state holds between rounds."""
         for name in ("hspec", "dflash"):
             for length in (400, 4000):
-                drafter, states = self.load(name, budget=16), []
+                drafter = self.load(name, budget=16)
+                states: list[Any] = []
                 begin = drafter.begin
                 drafter.begin = lambda request, begin=begin, states=states: states.append(begin(request)) or states[-1]
                 ids = torch.tensor([[token for row in self.rows * length for token in row][:length]])

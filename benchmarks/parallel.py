@@ -2,7 +2,7 @@
 
 python -m benchmarks.parallel [PART ...]
 
-All parts but `real` and `estimate` are simulated: tiny random models, whose passes sleep until a stated time has gone by.
+All parts but `real` and `estimate` are simulated: tiny random models, whose passes sleep for a stated time.
 """
 
 import argparse

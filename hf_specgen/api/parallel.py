@@ -36,7 +36,7 @@ def remote_drafter(
         raise ValueError(f"`{unfit[0]}` does not go with `parallel={parallel!r}` here: leave it out.")
     link: Link
     if is_shared:
-        link = SharedActor(address, source.name or source.network.name_or_path)
+        link = SharedActor(str(address), source.name or source.network.name_or_path)
     else:
         place = options.pop("device_map", None) or _usual_device(model, address)
         if source.network is None:

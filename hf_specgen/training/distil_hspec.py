@@ -38,7 +38,7 @@ class DistilHSpec(DistilNetwork):
         layer = layer_like_target(self.job.model, self.kv_layers, width * 9 // 4 // 64 * 64 or 64)
         mamba = MambaConfig(max(width // 64, 2), min(64, width // 2), 4, 1, 4)
         mask, pattern = choose_mask_token(counts, self.shared.embedding), ["mamba", "attention", "attention", "mlp"]
-        reads = self.kv_layers, [None] * len(self.kv_layers)
+        reads: tuple[list[int], list[int | None]] = self.kv_layers, [None] * len(self.kv_layers)
         return HSpec(
             HSpecConfig(
                 layer, vocabulary, mamba, self.taps, self.drafts, mask, pattern * self._layers, *reads, shifted=True

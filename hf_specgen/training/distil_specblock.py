@@ -79,14 +79,15 @@ class DistilSpecBlock(DistilNetwork):
         conditions, tokens = network.fc(features), text.tokens[1 : count + 1]
 
         def in_text(_layer: int, queries: Tensor, own: Tensor) -> Tensor:
-            inputs = (one[None] for one in (queries[:, 0].transpose(0, 1), *own[:, :, :, 0]))
-            attended = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+            heads, (keys, values) = queries[:, 0].transpose(0, 1)[None], own[:, None, :, :, 0]
+            attended = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, is_causal=True)
             return attended[0].transpose(0, 1).flatten(1)[:, None]
 
         context = network(conditions, tokens, places + 1, self.shared, in_text, is_context=True)[1][..., 0, :]
         attention = partial(_attend, context, text.sees_before(text.positions - 1), None, self._causal(places))
         starts = conditions[text.positions - 1], text.tokens[text.positions], text.positions
-        return Blocks(*network(*starts, self.shared, attention), context)
+        states, keys_values = network(*starts, self.shared, attention)
+        return Blocks(states, keys_values, context)
 
     def _further_blocks(self, text: Anchors, first: Blocks, cuts: Tensor, tokens: Tensor) -> Tensor:
         count, causal = len(cuts), self._causal(cuts)

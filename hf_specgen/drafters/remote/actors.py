@@ -54,7 +54,7 @@ class Link(ABC):
     def _actor(self, ray: Any) -> Any: ...
 
     @staticmethod
-    def _end(ray: Any, handle: Any) -> None:
+    def _end(ray: Any, handles: list[Any]) -> None:
         ray_cluster.leave()
 
     def open(self) -> TokenIds | None:
@@ -67,7 +67,7 @@ class Link(ABC):
                 os.environ.setdefault("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
             ray = ray_cluster.join(self._address, log_to_driver=False)
             handles: list[Any] = []
-            self._finalizer = weakref.finalize(self, lambda end=self._end: end(ray, next(iter(handles), None)))
+            self._finalizer = weakref.finalize(self, self._end, ray, handles)
             self._finalizer.atexit = False  # Ray stops by itself then
             try:
                 handles.append(self._actor(ray))
@@ -118,9 +118,9 @@ class OwnActor(Link):
         return kind.remote(self._load, self._kernels, threads)
 
     @staticmethod
-    def _end(ray: Any, handle: Any) -> None:
-        if handle is not None and ray.is_initialized():
-            ray.kill(handle)
+    def _end(ray: Any, handles: list[Any]) -> None:
+        if handles and ray.is_initialized():
+            ray.kill(handles[0])
         ray_cluster.leave()
 
 

@@ -133,9 +133,8 @@ class RemoteProposer(Proposer):
             device = "cpu" if request.generator is None else request.generator.device
             seed = int(torch.randint(2**62, (), generator=request.generator, device=device))
             sampling = Sampling(replace(request.sampling, device_rule=None), seed)
-        text = state.sent, state.tokens[state.sent :]
         sizes = drafter.depth(), drafter.vocabulary_size, drafter.context
-        return Ask(state.key, *text, *sizes, under_test, fan_out, sampling)
+        return Ask(state.key, state.sent, state.tokens[state.sent :], *sizes, under_test, fan_out, sampling)
 
     def send(self, asks: dict[RemoteState, Ask]) -> None:
         if asks and self.connection.is_up:

@@ -104,7 +104,7 @@ class SpecBlockDrafter(NetworkDrafter):
         attention = _Attention(counts, masks, earlier=[None] * len(counts))
         conditions = network.fc(torch.cat(features))
         hidden, keys_values = network(conditions, *send(numbers, device).T, self.shared, attention, is_context)
-        ends = []
+        ends: list[Any] = []
         for state, own in zip(counts, keys_values.split(list(counts.values()), dim=3), strict=True):
             # A position's slots lie side by side, so that the cache has one entry for each position.
             state.cache.add(own[:, :, :, : None if is_context else -1, : config.context_slots].flatten(-2))
