@@ -17,6 +17,7 @@ from ..runner import Unsupported
 from ..verifiers import resolve_verifier
 from .attachment import drafter_for_call
 from .batcher import Batcher, Request
+from .engines import check_ranks
 from .generation import warn_of_fallback
 from .logprobs import LogprobRecorder
 from .predictions import Predictions
@@ -57,6 +58,8 @@ def _generate_batch(drafter: Drafter[Any], model: Any, arguments: dict[str, Any]
     )
     own = {"tokenizer": arguments.get("tokenizer")}
     verifier = resolve_verifier(arguments.get("verifier"), config.assistant_ensemble_weight)
+    if config.do_sample:
+        check_ranks(verifier, model)
     if not prompts:
         return {}
     requests: dict[str, Request] = {}

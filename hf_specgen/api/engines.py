@@ -38,7 +38,11 @@ def open_engine(model: Any, drafter: Drafter[Any], call: Call | None = None) -> 
 def check_verifier(verifier: Verifier, model: Any, drafter: Drafter[Any]) -> None:
     """Refuses one that needs sampled drafts and does not fit this drafter or model."""
     if verifier.draft_sampling is not None:
-        if Ranks.of(model).are_several:
-            raise Unsupported("only one rank drafts, and the others would lack its random numbers: use the match rule")
+        check_ranks(verifier, model)
         drafter.check_can_sample()
         verifier.check(model, drafter.hidden_size)
+
+
+def check_ranks(verifier: Verifier, model: Any) -> None:
+    if verifier.draft_sampling is not None and Ranks.of(model).are_several:
+        raise Unsupported("only one rank drafts, and the others would lack its random numbers: use the match rule")

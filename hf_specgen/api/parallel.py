@@ -39,6 +39,8 @@ def remote_drafter(
         link = SharedActor(str(address), source.name or source.network.name_or_path)
     else:
         place = options.pop("device_map", None) or _usual_device(model, address)
+        if address and str(place).startswith("cuda:") and str(place) != "cuda:0":
+            raise ValueError("On a cluster, Ray picks the drafter's GPU: leave `device_map` out.")
         if source.network is None:
             load = partial(
                 load_model, source.name, **{"dtype": model.dtype, "device_map": place, **source.hub, **options}

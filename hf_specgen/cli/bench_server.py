@@ -64,6 +64,7 @@ def _servers(options: argparse.Namespace) -> dict[str, list[str]]:
             "--" + word.partition("=")[0].replace("_", "-") + word[len(word.partition("=")[0]) :] for word in words
         ]
         flags = ["--retrieval" if flag.lower() == "--retrieval=true" else flag for flag in flags]
+        flags = [flag.replace("--device-map=", "--draft-device=") for flag in flags]
         servers[" ".join([source, *words])] = [f"--drafter={source}", *flags]
     return {name: [*shared, *own] for name, own in servers.items()}
 

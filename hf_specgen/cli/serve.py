@@ -66,6 +66,8 @@ def run(options: argparse.Namespace) -> int:
     check_extras(has_ray=options.replicas is not None)
     if options.ray_address and options.replicas is None:
         raise ValueError("`--ray-address` needs `--replicas`: add it.")
+    if options.replicas is not None and options.parallel and not (options.address or options.device_map):
+        raise ValueError("Each replica's drafter needs a device: add `--address auto`, so that Ray picks them.")
     load, settings, keys = read_options(options)
 
     from ..serve.local import LocalService

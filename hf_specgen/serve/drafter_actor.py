@@ -54,15 +54,13 @@ class ActorService:
             raise
 
     def _start(self, load: Loader, settings: Settings, share: float) -> None:
-        context = ray.get_runtime_context()
-        self.address, name = context.gcs_address, shared_name(settings.name)
+        self.address, name = ray.get_runtime_context().gcs_address, shared_name(settings.name)
         if any(
             one == {"name": name, "namespace": NAMESPACE} for one in ray.util.list_named_actors(all_namespaces=True)
         ):
             raise ValueError(f"This Ray cluster has a drafter with {settings.name!r} already: stop that one first.")
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
         kind = ray.remote(SharedDrafter).options(
-            name=name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1, scheduling_strategy=here
+            name=name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1, scheduling_strategy=ray_cluster.this_node()
         )
         self._handle = kind.remote(load, settings, share, torch.get_num_threads())
         if fault := ray.get(self._handle.fault.remote()):

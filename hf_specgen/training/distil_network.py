@@ -52,7 +52,7 @@ class DistilNetwork(Recipe):
         counts = states["likely"].flatten().bincount(minlength=size) + 4 * tokens.bincount(minlength=size)
         # The text is greedy or sampled at this temperature, so all drafts learn about the same distribution.
         self._distillation = Distillation(
-            self._exits, counts + 4 * corpus.answer_counts(size), draft_vocabulary, ANSWER_TEMPERATURE
+            self._exits, self.ranked(counts + 4 * corpus.answer_counts(size)), draft_vocabulary, ANSWER_TEMPERATURE
         )
         drafted = self._distillation.tokens
         with job.seeded(2):
@@ -73,6 +73,10 @@ class DistilNetwork(Recipe):
     @classmethod
     def check_model(cls, model: Any, **sizes: int) -> None:
         """Refuses a model that does not suit this network."""
+
+    def ranked(self, counts: Tensor) -> Tensor:
+        """A score for each token. Those with the highest form the draft vocabulary."""
+        return counts
 
     def choose_taps(self) -> list[int]:
         return self.taps_in(self.job.model)

@@ -15,7 +15,10 @@ REMEDY = "train dflash, eagle3 or specblock instead"
 
 def readable_layers(model: Any) -> list[int]:
     """Those with full attention if it has any, since they hold the whole text."""
-    if not (found := list(sample_keys(model)[1])):
+    keys = sample_keys(model)[1]
+    # Some models, such as SmolLM3, leave out the rotation in a few layers.
+    rotating = [layer for layer, (first, far) in keys.items() if (first - far).norm() > 0.01 * first.norm()]
+    if not (found := rotating or list(keys)):
         raise ValueError(f"This {type(model).__name__} has no layer with ordinary keys and values: {REMEDY}.")
     return [layer for layer in found if attention_windows(model)[layer][1] is None] or found
 

@@ -13,13 +13,17 @@ from .job import Job
 
 
 class TuneDFlash(DistilDFlash):
-    """It keeps the drafter's sizes. A draft vocabulary is chosen again, to suit the new text."""
+    """It keeps the drafter's sizes. Its draft vocabulary gives up only tokens that the new text lacks."""
 
     def __init__(self, job: Job, corpus: Corpus, start: DFlash) -> None:
         self._config = config = start.config
         self._first_weights = {name: weight.detach() for name, weight in start.named_parameters()}
+        self._kept = start.draft_tokens()
         covered = config.vocabulary.draft_size or config.vocabulary.size
         super().__init__(job, corpus, len(config.windows), config.drafts + 1, covered)
+
+    def ranked(self, counts: Tensor) -> Tensor:
+        return counts if self._kept is None else 2 * counts + self._kept.cpu().bincount(minlength=len(counts))
 
     def choose_taps(self) -> list[int]:
         return self._config.taps

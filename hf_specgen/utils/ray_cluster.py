@@ -46,6 +46,22 @@ def leave() -> None:
             ray.shutdown()
 
 
+def this_node() -> Any:
+    """The scheduling strategy that keeps an actor on this machine."""
+    import ray
+
+    node = ray.get_runtime_context().get_node_id()
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def cores_here() -> int:
+    """As Ray counts them, which heeds a container's limit."""
+    import ray
+
+    node = ray.get_runtime_context().get_node_id()
+    return int(next(one for one in ray.nodes() if one["NodeID"] == node)["Resources"].get("CPU", 1))
+
+
 def _port(address: str) -> str:
     """One host can have many names."""
     return address.rpartition(":")[2]

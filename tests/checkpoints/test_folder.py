@@ -68,7 +68,7 @@ def test_a_low_bit_drafter_of_format_version_1_still_loads_whole():
     assert offered(model, drafter).tokens_per_pass > 3
 
 
-@pytest.mark.parametrize("name", ["dflash", "dflash with dels", "eagle3"])
+@pytest.mark.parametrize("name", ["dflash", "dflash with dels", "eagle3", "specblock", "hspec", "flexdraft"])
 def test_networks_of_format_version_1_still_draft_the_same(name, monkeypatch):
     monkeypatch.setattr("hf_specgen.drafters.dels.shortlist.SHORTLIST", 1000)  # release 0.1 fused every token
     model = transformers.AutoModelForCausalLM.from_pretrained(VERSION_1 / "model")

@@ -81,3 +81,10 @@ def test_tables_always_adapt_and_other_values_are_refused(llama):
         load_drafter(llama, adapt=False, budget=4)
     with pytest.raises(ValueError, match="`adapt` must be True or False"):
         network_drafter("dflash", llama, adapt="yes")
+
+
+def test_it_learns_under_autocast(llama):
+    drafter, inputs = network_drafter("dflash", llama, budget=4, adapt=True), random_prompts([12])
+    with torch.autocast("cpu", torch.bfloat16):
+        llama.generate(**inputs, max_new_tokens=12, assistant_model=drafter)
+    assert drafter.contents().tensors["adaptation.rows"].any()

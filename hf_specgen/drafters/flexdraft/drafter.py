@@ -74,7 +74,8 @@ class FlexDraftDrafter(TargetCacheDrafter, DFlashDrafter):
         return FlexDraftState(request, self)
 
     def open_batch(self, runner: ModelRunner, call: Call | None) -> Batch:
-        if self.mode == "sequential":
+        # A pass with mask rows cannot be replayed as a CUDA graph, which would cost far more than they save.
+        if self.mode == "sequential" or (self.mode == "auto" and runner.replays()):
             return super().open_batch(runner, call)
         first = self.modules.network.config.first_layer
         if call is None:

@@ -80,7 +80,8 @@ class Adaptation:
 
     def corrected(self, logits: Tensor, states: Tensor) -> Tensor:
         weights = _Weights(*(one.to(logits.device) for one in self._weights))
-        return logits.float().index_add(-1, weights.places, weights.features(states.to(weights.rows)) @ weights.rows.T)
+        shifts = weights.features(states.to(weights.rows)) @ weights.rows.T
+        return logits.float().index_add(-1, weights.places, shifts.float())  # autocast may have made them 16 bits
 
     def learn(self, steps: Sequence[NetworkStep], predicted: Mapping[TokenPath, TopK], result: VerifyResult) -> None:
         """One step of gradient descent along the accepted path, if what adaptation has lately gained pays for it."""
@@ -106,7 +107,7 @@ class Adaptation:
         shifts = [dict(zip(touched, own, strict=True)) for own in (features @ weights.rows[rows].T).tolist()]
         self._gain += (sum(map(self._gained, examples, shifts)) - self._gain) / 128
         table = states.new_tensor([[own.get(place, 0.0) for place in touched] for own in errors])
-        weights.rows.index_add_(0, rows, table.T @ features, alpha=LEARNING_RATE)
+        weights.rows.index_add_(0, rows, (table.T @ features).float(), alpha=LEARNING_RATE)
 
     def _errors(self, example: _Example) -> dict[int, float]:
         """The target's probabilities minus the drafter's. Half of the target's go to the token that it emitted."""

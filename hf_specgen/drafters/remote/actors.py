@@ -113,8 +113,9 @@ class OwnActor(Link):
         if (gpus := int(self._wants_gpu and not is_local)) > ray.available_resources().get("GPU", 0):
             raise ValueError('The Ray cluster has no free GPU for the drafter: free one, or pass `device_map="cpu"`.')
         # On this machine it gets the cores that the target leaves.
-        threads = max(int(ray.cluster_resources()["CPU"]) - torch.get_num_threads(), 1) if is_local else None
-        kind = ray.remote(DraftActor).options(num_cpus=0, num_gpus=gpus, max_restarts=-1)
+        threads = max(ray_cluster.cores_here() - torch.get_num_threads(), 1) if is_local else None
+        place = ray_cluster.this_node() if is_local else None
+        kind = ray.remote(DraftActor).options(num_cpus=0, num_gpus=gpus, max_restarts=-1, scheduling_strategy=place)
         return kind.remote(self._load, self._kernels, threads)
 
     @staticmethod

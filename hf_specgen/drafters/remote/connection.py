@@ -41,6 +41,8 @@ class Connection:
                 ping, self._ping, self._next_ping = self._ping, None, None
                 self.answer_of(ping)
             elif self._next_ping is not None and monotonic() >= self._next_ping:
+                if self._ping is not None:
+                    self.pause("does not answer")
                 self.link.renew()
                 self._ping, self._next_ping = self.send([]), monotonic() + LOST_SECONDS
             return self._next_ping is None

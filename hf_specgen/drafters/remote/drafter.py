@@ -65,7 +65,7 @@ class RemoteDrafter(Drafter[AcceptanceRates]):
         try:
             if ranks.is_first:
                 self._open()
-        except (OSError, ValueError, TypeError) as error:
+        except Exception as error:  # the other ranks must hear of it, or they would wait
             fault = error
         if (fault := ranks.agree(fault)) is not None:
             raise fault
@@ -88,6 +88,6 @@ class RemoteDrafter(Drafter[AcceptanceRates]):
         if target is not None:
             try:
                 self._open()
-            except (OSError, ValueError) as error:
+            except Exception as error:
                 self.connection.pause(f"cannot be reached ({error})")
         return self.proposer_kind(self, target)

@@ -149,7 +149,7 @@ class RemoteProposer(Proposer):
     def collect(self, needed: Collection[RemoteState]) -> None:
         """Takes the replies that have come, and waits for those to the newest asks of the `needed`."""
         awaited = [call for call in self._calls if any(call.asks.get(state, 0) is state.ask for state in needed)]
-        if awaited and self.connection.is_up and wait([one.future for one in awaited], self.drafter.timeout).not_done:
+        if self.connection.is_up and self._is_late(awaited):
             reads_prompt = any(len(ask.tokens) > PROMPT_TOKENS for ask in _asks_of(self._calls))
             self.connection.pause(None if reads_prompt else f"took over {self.drafter.timeout} s to reply")
             self._calls = [call for call in self._calls if call.future.done()]
@@ -157,6 +157,13 @@ class RemoteProposer(Proposer):
             self._calls = [one for one in self._calls if one is not call]
             if (answer := self.connection.answer_of(call.future)) is not None:
                 self._take(call, answer, was_awaited=any(call is one for one in awaited))
+
+    def _is_late(self, awaited: list[_Call]) -> bool:
+        """A call that no round waits for has as long as if the next round did."""
+        if wait([call.future for call in awaited], self.drafter.timeout).not_done:
+            return True
+        oldest = perf_counter() - self.drafter.timeout - self.times.verifying.value
+        return any(call.start < oldest and not call.future.done() for call in self._calls)
 
     def _take(self, call: _Call, answer: Answer, was_awaited: bool) -> None:
         states, ask = {state.key: state for state in self.states.values()}, next(iter(call.asks.values()))

@@ -43,8 +43,12 @@ class SpecBlockDrafter(NetworkDrafter):
         """`blocks` is how many may follow each other along one path."""
         if type(blocks) is not int or not 1 <= blocks <= MOST_BLOCKS:
             raise ValueError(f"`blocks` must be a whole number from 1 to {MOST_BLOCKS}, not {blocks!r}.")
-        self._blocks, self._growth_seconds = blocks, 0.0
+        self._blocks = blocks
         super().__init__(model, *arguments, **options)
+
+    def reset(self) -> None:
+        super().reset()
+        self._growth_seconds = 0.0
 
     @property
     def max_depth(self) -> int:
@@ -57,6 +61,7 @@ class SpecBlockDrafter(NetworkDrafter):
         raise TypeError("SpecBlock's keys and values depend on the earlier ones.")
 
     def read(self, states: Sequence[NetworkState]) -> None:
+        self.match_model(self.shared.embedding[:0])
         with states[0].with_kernels(self.modules) as modules:
             most = READ_TOGETHER // modules.network.config.context_slots
             while counts := {one: min(one.unread_count - 1, most) for one in states if one.unread_count > 1}:
@@ -74,6 +79,7 @@ class SpecBlockDrafter(NetworkDrafter):
     def _start(self, states: list[SpecBlockState]) -> None:
         if late := [state for state in states if state.unread_count > BACKLOG]:
             self.read(late)
+        self.match_model(self.shared.embedding[:0])
         with states[0].with_kernels(self.modules) as modules:
             found = self._run_text(modules.network, {state: state.unread_count for state in states}, is_context=False)
             for state in states:

@@ -9,6 +9,7 @@ from hf_specgen.drafters.remote import connection
 from hf_specgen.drafters.remote.messages import Answer
 
 from ...support.remote import remote_drafter
+from ...support.tiny import tiny_model
 from .test_methods import KINDS, checked
 
 BROKEN = range(3, 7)
@@ -70,6 +71,23 @@ def test_a_drafter_that_has_lost_its_texts_gets_them_again(llama, kind):
     worker = drafter.connection.link.worker
     stats = checked(llama, drafter, max_new_tokens=50)
     assert stats.accepted == stats.drafted > 30
+
+
+def test_a_lost_reply_that_no_round_waits_for_is_noticed(llama, caplog):
+    def call(number, answer):
+        return None if number == 3 else answer
+
+    stranger = tiny_model(seed=5)  # its drafts are rejected, so SPECTRE's guess is never wanted
+    drafter = remote_drafter("spectre", llama, stranger, fault=call, timeout=0.001, mode="parallel")
+    checked(llama, drafter, max_new_tokens=40)
+    assert "took over" in caplog.text
+    assert sum(map(bool, drafter.connection.link.calls)) > 10
+
+
+def test_an_actor_that_hangs_on_a_long_prompt_gets_a_warning(llama, caplog):
+    drafter = remote_drafter("ssd", llama, copy.deepcopy(llama), fault=lambda *_: None, timeout=0.01)
+    assert checked(llama, drafter, [40]).drafted == 0
+    assert "does not answer" in caplog.text
 
 
 def test_an_aborted_call_frees_its_state(llama):
