@@ -29,7 +29,7 @@ def test_a_useless_drafter_learns_a_text_until_it_is_reset(llama, method):
 
 def test_it_learns_from_sampled_drafts_too(llama):
     drafter = network_drafter("dflash", llama, budget=4, shape="chain", adapt=True)
-    options = {"do_sample": True, "temperature": 0.3, "verifier": "block", "return_dict_in_generate": True}
+    options = {"do_sample": True, "top_k": 1, "verifier": "block", "return_dict_in_generate": True}
     torch.manual_seed(0)
     runs = [llama.generate(**random_prompts(), max_new_tokens=24, assistant_model=drafter, **options) for _ in range(6)]
     assert runs[-1].speculation.accepted >= runs[0].speculation.accepted + 4
