@@ -25,7 +25,7 @@ from hf_specgen.drafters.remote.times import Rate, Times
 from hf_specgen.hf.chat import encode, generate_arguments
 
 TARGET_SECONDS, DRAFT_SECONDS = 0.040, 0.006
-HIGH, LOW = 0.035, 0.25  # the noise on the drafter's weights, for high and low acceptance
+HIGH, LOW = 0.015, 0.08  # the noise on the drafter's weights, for high and low acceptance
 TOKENS, REPEATS = 100, 3
 ESTIMATED = [("8B", 0.010, 0.006), ("8B", 0.010, 0.002), ("70B", 0.040, 0.006), ("70B", 0.020, 0.002)]
 ACCEPTANCE, HIT_RATE, TRANSPORT_SECONDS = 0.8, 0.85, 0.002
