@@ -29,7 +29,13 @@ ADAPTING_TOKENS = 2000
 
 class Networks(Bench):
     def methods(self) -> None:
-        drafters = {name: self.load(name, budget=16) for name in METHODS}
+        self._with_drafting_times({name: self.load(name, budget=16) for name in METHODS})
+
+    def blocks(self) -> None:
+        one_block = self.load("specblock", budget=16, blocks=1)
+        self._with_drafting_times({"eagle3": self.load("eagle3", budget=16), "specblock, one block": one_block})
+
+    def _with_drafting_times(self, drafters: dict[str, Any]) -> None:
         seconds = {name: _time_drafting(drafter) for name, drafter in drafters.items()}
         self.compare(drafters)
         print("drafting:", ", ".join(f"{name} {1e3 * sum(own) / len(own):.2f} ms" for name, own in seconds.items()))
@@ -92,4 +98,4 @@ def _time_drafting(drafter: Any) -> list[float]:
 
 
 if __name__ == "__main__":
-    main(Networks, ["methods", "calibration", "modes", "memory", "adaptation"], __doc__)
+    main(Networks, ["methods", "blocks", "calibration", "modes", "memory", "adaptation"], __doc__)

@@ -28,7 +28,7 @@ TARGET_SECONDS, DRAFT_SECONDS = 0.040, 0.006
 HIGH, LOW = 0.015, 0.08  # the noise on the drafter's weights, for high and low acceptance
 TOKENS, REPEATS = 100, 3
 ESTIMATED = [("8B", 0.010, 0.006), ("8B", 0.010, 0.002), ("70B", 0.040, 0.006), ("70B", 0.020, 0.002)]
-ACCEPTANCE, HIT_RATE, TRANSPORT_SECONDS = 0.8, 0.85, 0.002
+ACCEPTANCE, HIT_RATE, TRANSPORT_SECONDS = 0.8, 0.85, 0.004
 
 
 def simulated_pair(noise: float) -> tuple[Any, Any]:
@@ -144,6 +144,7 @@ def kill() -> None:
     print(f"same text: {is_same}; {sum(max(gap - TARGET_SECONDS, 0) for gap in gaps):.2f} s lost beyond plain steps")
     start = time.perf_counter()
     while not drafter.connection.is_up:
+        assert time.perf_counter() - start < 60, "The actor has not come back."
         time.sleep(0.1)
     print(f"back after {sum(gaps) + time.perf_counter() - start:.1f} s")
 

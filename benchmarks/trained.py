@@ -107,7 +107,7 @@ class Bench:
             low_bit, work = batch.view_of(copy._draft_model(runner, fused=True)), {0: Nodes.all(tree)}
             gate, shortlist = LayerGate(low_bit), batch._shortlist
             seconds: dict[str, list[float]] = {}
-            for name in ["whole pass", "whole head", "shortlist", "4 bits", "all layers in 4 bits"] * 15:
+            for name in ["whole pass", "whole head", "shortlist", "all layers in 4 bits", "4 bits"] * 15:
                 batch._shortlist, batch._explored, start = (
                     shortlist if name == "shortlist" else None,
                     {},

@@ -47,7 +47,7 @@ def remote_drafter(
             )
         else:
             load = partial(torch.nn.Module.to, source.network, torch.device(place))
-        link = OwnActor(address, load, settings.kernels, wants_gpu=str(place) != "cpu")
+        link = OwnActor(address, load, settings.kernels, str(place) != "cpu", holds_model=source.network is not None)
     return KINDS[parallel](model, settings, link, **own)
 
 

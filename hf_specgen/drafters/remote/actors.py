@@ -49,6 +49,7 @@ class Link(ABC):
     def __init__(self, address: str | None) -> None:
         self._address, self.handle = address, None
         self._finalizer: Any = None
+        self._stored: list[Any] = []  # references that keep objects in Ray's store
 
     @abstractmethod
     def _actor(self, ray: Any) -> Any: ...
@@ -93,19 +94,23 @@ class Link(ABC):
         """Called while the actor does not answer. It never waits."""
 
     def close(self) -> None:
-        self.handle = None
+        self.handle, self._stored = None, []
         if self._finalizer is not None:
             self._finalizer()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"handle": None, "_finalizer": None}
+        return vars(self) | {"handle": None, "_finalizer": None, "_stored": []}
 
 
 class OwnActor(Link):
     """Ray starts it again if it dies."""
 
-    def __init__(self, address: str | None, load: Callable[[], Any], kernels: bool, wants_gpu: bool) -> None:
+    def __init__(
+        self, address: str | None, load: Callable[[], Any], kernels: bool, wants_gpu: bool, holds_model: bool
+    ) -> None:
+        """`holds_model` says that `load` carries a loaded model, and not only its name."""
         super().__init__(address)
+        self._holds_model = holds_model
         self._load, self._kernels, self._wants_gpu = load, kernels, wants_gpu
 
     def _actor(self, ray: Any) -> Any:
@@ -116,7 +121,9 @@ class OwnActor(Link):
         threads = max(ray_cluster.cores_here() - torch.get_num_threads(), 1) if is_local else None
         place = ray_cluster.this_node() if is_local else None
         kind = ray.remote(DraftActor).options(num_cpus=0, num_gpus=gpus, max_restarts=-1, scheduling_strategy=place)
-        return kind.remote(self._load, self._kernels, threads)
+        # Ray frees a large argument once the actor has started, but a restart needs the model again.
+        self._stored = [ray.put(self._load)] if self._holds_model else []
+        return kind.remote(self._stored[0] if self._stored else self._load, self._kernels, threads)
 
     @staticmethod
     def _end(ray: Any, handles: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """With real Ray processes on this machine."""
 
+import copy
 import logging
 import time
 
@@ -27,6 +28,12 @@ def test_its_own_actor_starts_drafts_survives_a_kill_and_stops(llama, saved_llam
     assert (stats.hit_rate, stats.accepted) == (1, stats.drafted)
     assert checked(llama, drafter, do_sample=True, top_k=2).accepted
     assert ray.get(actor.text_count.remote()) == 0
+
+    by_name = drafter  # a loaded model is harder to restart, since Ray must still hold it
+    drafter = load_drafter(llama, copy.deepcopy(llama), parallel="ssd", mode="parallel", **PATIENT)
+    actor = drafter.connection.link.handle
+    by_name.release()
+    assert checked(llama, drafter).accepted > 15
 
     def kill(ids, scores):
         if ids.shape[1] == 30 and drafter.stats.tokens and not killed:
