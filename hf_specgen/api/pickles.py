@@ -37,6 +37,7 @@ _MOVED_MODULES = {
     "verifiers.ensemble": "verifiers.diversed.verifier",
 }
 _RENAMED_CLASSES = {
+    "_Mlp": "Mlp",
     "_Suggested": "CustomDrafter",
     "Borrowed": "SharedEmbeddings",
     "Follower": "CachedLM",

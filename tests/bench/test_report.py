@@ -34,6 +34,8 @@ def test_the_summary_pools_tokens_and_time():
         "early_agreement": 0.25,
         "acceptance": None,
         "optimal_acceptance": None,
+        "hit_rate": None,
+        "waiting_share": None,
     }
 
 

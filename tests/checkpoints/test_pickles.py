@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(is_before("5.27"), reason="the model in it was p
 
 
 @pytest.fixture
-def objects():
+def objects(llama):
+    """Transformers gives the hidden states of a class only once it has built one, which unpickling does not."""
     return pickle.loads(gzip.decompress(FIXTURE.read_bytes()))
 
 
