@@ -83,6 +83,7 @@ class Probe:
             torch.finfo(self._model.dtype).bits < 32
             or getattr(self._model, "is_quantized", False)
             or torch.is_autocast_enabled(device)
+            or hasattr(self._model, "_original_forward")  # accelerate has wrapped its `forward` in autocast
             or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
         )
 

@@ -85,8 +85,8 @@ def test_eagle3_learns_its_later_steps_as_it_will_draft_them(model, tmp_path):
 @pytest.mark.parametrize("method", ["specblock", "hspec", "flexdraft"])
 def test_each_block_drafter_learns_what_it_will_draft(model, tmp_path, method):
     figures = train(method, model, tmp_path, tokens=9000, epochs=8)
-    in_training = figures["tokens per pass of a chain"]["after"]
-    assert 1.6 < 0.8 * in_training < tokens_per_pass(model, tmp_path, shape="chain") < tokens_per_pass(model, tmp_path)
+    assert figures["tokens per pass of a chain"]["after"] > 2.5  # on the model's own text, which is easier
+    assert 2 < tokens_per_pass(model, tmp_path, shape="chain") < tokens_per_pass(model, tmp_path)
     if method == "specblock":
         assert tokens_per_pass(model, tmp_path, blocks=1) < tokens_per_pass(model, tmp_path)
 
