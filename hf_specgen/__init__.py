@@ -22,6 +22,7 @@ except ImportError as _error:
 # isort: split
 from .api.attachment import attach, detach
 from .api.batch_generation import install_hook as _install_batch_hook
+from .api.diffusion import generate_diffusion
 from .api.generation import FallbackWarning
 from .api.generation import install_hook as _install_hook
 from .api.loading import load_drafter
@@ -45,6 +46,7 @@ __all__ = [
     "NextTokenDrafter",
     "attach",
     "detach",
+    "generate_diffusion",
     "load_drafter",
     "optimal_acceptance",
     "train",

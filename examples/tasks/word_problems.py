@@ -6,12 +6,14 @@ python examples/tasks/word_problems.py FOLDER
 import argparse
 import json
 import random
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 SYSTEM = "Answer in one sentence."
 NAMES = "Ada Ben Carla Dev Emma Farid Grace Hugo Ines Jack Kim Leo Maya Noah Olga Paul Rosa Sam Tara Victor".split()
 THINGS = "apples books pencils marbles stickers coins cards eggs stamps shells cookies balloons".split()
 Problem = tuple[str, int]
+Kind = Callable[[str, str, random.Random], Problem]
 
 
 def gain(name: str, things: str, rng: random.Random) -> Problem:
@@ -68,6 +70,23 @@ FILES = {
 }
 
 
+def draw(kinds: Sequence[Kind], rng: random.Random) -> Problem:
+    return rng.choice(kinds)(rng.choice(NAMES), rng.choice(THINGS), rng)
+
+
+def problems_by_file() -> dict[str, list[Problem]]:
+    """Always the same problems, and no question twice."""
+    rng, seen = random.Random(0), set()
+    files: dict[str, list[Problem]] = {file: [] for file in FILES}
+    for file, (count, kinds) in FILES.items():
+        while len(files[file]) < count:
+            question, answer = draw(kinds, rng)
+            if question not in seen:
+                seen.add(question)
+                files[file].append((question, answer))
+    return files
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description="Write training.jsonl, held_out.jsonl, sharing.jsonl and unseen.jsonl."
@@ -77,15 +96,9 @@ def main() -> None:
     if taken := [path for name in FILES if (path := folder / f"{name}.jsonl").exists()]:
         parser.error(f"{taken[0]} exists: choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    rng, seen = random.Random(0), set()
-    for file, (count, kinds) in FILES.items():
-        lines: list[str] = []
-        while len(lines) < count:
-            question, answer = rng.choice(kinds)(rng.choice(NAMES), rng.choice(THINGS), rng)
-            if question not in seen:
-                seen.add(question)
-                lines.append(json.dumps({"system": SYSTEM, "prompt": question, "answer": answer}) + "\n")
-        (folder / f"{file}.jsonl").write_text("".join(lines))
+    for file, problems in problems_by_file().items():
+        rows = ({"system": SYSTEM, "prompt": question, "answer": answer} for question, answer in problems)
+        (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":

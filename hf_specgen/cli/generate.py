@@ -5,22 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import TextStreamer
-
 from ..api.loading import load_drafter
 from ..bench.measure import measure
 from ..hf.chat import encode, generate_arguments
 from ..verifiers import NAMES
 from . import generate_file
 from .options import add_drafter_arguments, add_shared_arguments, chosen_drafter_options, load_target, seed, verifier
-
-# A terminal would obey these instead of showing them.
-_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
-
-
-class _Printer(TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(text.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else text, stream_end)
+from .printer import Printer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     )
     drafter = load_drafter(model, options.drafter, **settings)
     arguments.update(assistant_model=drafter, verifier=rule)
-    arguments["streamer"] = _Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    arguments["streamer"] = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     result = measure(model, arguments, options.seed)
     lossy = "" if drafter.stats.lossless else f", lossy: total variation {drafter.stats.total_variation:.3f} per token"
     rate, waited = drafter.stats.hit_rate, drafter.stats.waiting_seconds

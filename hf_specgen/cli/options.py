@@ -37,11 +37,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, prepacks: bool = True) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="ID", help="a Hub id or a folder")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="default: as saved")
-    add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
+    if prepacks:
+        add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, samples: bool = True) -> None:

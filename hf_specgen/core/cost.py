@@ -32,11 +32,13 @@ class PassCost:
         padded = [min(min(width for width in widths if width >= size), self.sizes[-1]) for size in sizes]
         return replace(self, sizes=sizes, seconds=np.interp(padded, self.sizes, self.seconds).tolist())
 
+    def of_tokens(self, tokens: Any) -> Any:
+        """Seconds for a pass of so many tokens, or for each of an array. Past the timed sizes they grow linearly."""
+        anchor = max(0, len(self.sizes) - 3)
+        slope = (self.seconds[-1] - self.seconds[anchor]) / (self.sizes[-1] - self.sizes[anchor])
+        return np.interp(tokens, self.sizes, self.seconds) + slope * np.maximum(tokens - self.sizes[-1], 0)
+
     def by_drafts(self, most: int, rows: int, context: float) -> NDArray[np.float64]:
         """Seconds for a pass of `rows` roots and 0 to `most` drafts in all. `context` is the rows' mean length."""
         drafts = np.arange(most + 1)
-        tokens = rows + drafts
-        anchor = max(0, len(self.sizes) - 3)
-        slope = (self.seconds[-1] - self.seconds[anchor]) / (self.sizes[-1] - self.sizes[anchor])
-        base = np.interp(tokens, self.sizes, self.seconds) + slope * np.maximum(tokens - self.sizes[-1], 0)
-        return base + context * (rows * self.per_context + drafts * self.per_pair)
+        return self.of_tokens(rows + drafts) + context * (rows * self.per_context + drafts * self.per_pair)

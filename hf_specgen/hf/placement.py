@@ -55,3 +55,15 @@ def is_compiled(model: nn.Module) -> bool:
         state.get("_compiled_call_impl") is not None or hasattr(state.get("forward"), "_torchdynamo_orig_callable")
         for state in states
     )
+
+
+def is_rounded(model: Any) -> bool:
+    """Whether it computes with less than float32's precision."""
+    device = input_device(model).type
+    return (
+        torch.finfo(model.dtype).bits < 32
+        or getattr(model, "is_quantized", False)
+        or torch.is_autocast_enabled(device)
+        or hasattr(model, "_original_forward")  # accelerate has wrapped its `forward` in autocast
+        or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
+    )

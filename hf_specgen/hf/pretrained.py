@@ -34,24 +34,29 @@ def load_model(
     quantization_config: Any = None,
     offload_folder: str | None = None,
     with_vision: bool = False,
+    masked: bool = False,
     **hub: Any,
 ) -> Any:
     """Loads a model onto `device`, unless a `device_map` is given.
 
     With an `offload_folder` and no `device_map`, the layers stay on disk. `with_vision` keeps an image encoder.
+    `masked` asks for the head that fills in masks, if the model has one.
     """
     if dtype not in (None, "auto") and not isinstance(
         getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
     ):
         raise ValueError(f"`dtype` must be 'auto' or a type such as 'bfloat16', not {dtype!r}.")
     hub = _hub_arguments(source, hub)
-    _check_folder(source, hub)
-    with _explained(source, "config.json") as name:
-        config = transformers.AutoConfig.from_pretrained(name, **hub)
+    config = load_config(source, **hub)
     kind: Any = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
         kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
+    elif masked and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        kind = transformers.AutoModelForMaskedLM
+    elif masked and (own := getattr(config, "auto_map", None)):  # Dream names its whole model as `AutoModel`
+        names = ("AutoModelForMaskedLM", "AutoModelForCausalLM")
+        kind = getattr(transformers, next((name for name in names if name in own), "AutoModel"))
     elif with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         kind = transformers.AutoModelForImageTextToText
     if offload_folder is not None and device_map is None:
@@ -69,6 +74,13 @@ def load_model(
             f"{name!r} lacks {len(missing)} weights, such as {missing[0]}, so it is not a whole language model."
         )
     return model if device is None or device_map is not None else model.to(device)
+
+
+def load_config(source: str | os.PathLike[str], **hub: Any) -> Any:
+    hub = _hub_arguments(source, hub)
+    _check_folder(source, hub)
+    with _explained(source, "config.json") as name:
+        return transformers.AutoConfig.from_pretrained(name, **hub)
 
 
 def _layers_on_disk(kind: Any, config: Any, device: torch.device) -> dict[str, Any]:

@@ -77,7 +77,7 @@ def _encoded(strings: list[str], config: Any, tokenizer: Any, name: str) -> Iter
         return
     if tokenizer is None:
         try:
-            tokenizer = _tokenizer_at(config.name_or_path)
+            tokenizer = tokenizer_at(config.name_or_path)
         except (OSError, ValueError) as error:
             raise ValueError(
                 f"A {name} is a string, and the model's tokenizer was not found: pass `tokenizer`, or token ids."
@@ -94,7 +94,7 @@ def _encoded(strings: list[str], config: Any, tokenizer: Any, name: str) -> Iter
 
 
 @lru_cache(maxsize=2)
-def _tokenizer_at(name: str) -> Any:
+def tokenizer_at(name: str) -> Any:
     if not name:
         raise ValueError("The model was not loaded from a folder or the Hub.")
     return load_tokenizer(name)

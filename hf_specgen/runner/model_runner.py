@@ -119,7 +119,7 @@ class ModelRunner:
 
     @property
     def has_cpu_kernels(self) -> bool:
-        return input_device(self.model).type == "cpu" and self._operators() is not None
+        return input_device(self.model).type == "cpu" and self.operators() is not None
 
     def release(self) -> None:
         """Free the buffers and graphs that are kept for the next call. Calls that are running keep theirs."""
@@ -230,7 +230,7 @@ class ModelRunner:
             batch.capture_aux_states(indices)
             return read_prompts(batch)[0].aux_states is not None
 
-        return self._once(("hidden states", self.code.digest, *indices), probe)
+        return self.once(("hidden states", self.code.digest, *indices), probe)
 
     def pass_cost(self, kind: type[Batch], call: Call) -> PassCost:
         kind = FlatBatch if issubclass(kind, FlatBatch) and kind not in (ReplayBatch, HybridBatch) else kind
@@ -248,10 +248,10 @@ class ModelRunner:
 
         def recall() -> PassCost:
             key = [kind.__name__, self.setup, self.model.config.to_json_string()]
-            return PassCost(**self._remembered("pass", key, measure, PassCost.is_valid))
+            return PassCost(**self.remembered("pass", key, measure, PassCost.is_valid))
 
         try:
-            return self._once(("cost", kind), recall)
+            return self.once(("cost", kind), recall)
         except NotRecorded:
             return self.pass_cost(FlatBatch, call)
 
@@ -306,13 +306,13 @@ class ModelRunner:
             if not (code.is_stock and model.name_or_path):  # only then does the key say all about how it behaves
                 return run()
             key = [kind.__name__, options, self.setup, code.digest, model.name_or_path, model.config.to_json_string()]
-            return self._remembered("probe", key, run, valid=lambda passed: passed is True)
+            return self.remembered("probe", key, run, valid=lambda passed: passed is True)
 
-        return self._once(("probe", kind, *options.values(), code.digest), recall)
+        return self.once(("probe", kind, *options.values(), code.digest), recall)
 
     def _batch(self, kind: Any, call: Call, real: RealPasses | None = None, **options: Any) -> Batch:
         """Without `real`, the batch is for made-up tokens."""
-        operators = None if kind is StaticBatch else self._operators()  # the compiler brings its own
+        operators = None if kind is StaticBatch else self.operators()  # the compiler brings its own
         if kind is ReplayBatch:
             options = {"refusals": self.refusals, "code": (self.code.digest, self.setup)}
         if kind is HybridBatch:
@@ -322,11 +322,11 @@ class ModelRunner:
         model = make_view(self.model, operators, real) if self.setup.viewable else self.model
         return kind(call.on(model), operators, real, **options)
 
-    def _operators(self) -> Operators | None:
+    def operators(self) -> Operators | None:
         if not self.setup.kernels:
             return None
         model, setup = self.model, self.setup
-        operators = self._once(
+        operators = self.once(
             "operators", lambda: operators_for(model, input_device(model), setup.prepack, setup.graphs)
         )
         return operators if operators is not None and operators.usable() else None
@@ -335,7 +335,7 @@ class ModelRunner:
         """The shapes of its keys and values, and an example of each recurrent state."""
 
         def find() -> tuple[Shapes, States]:
-            operators = self._operators()
+            operators = self.operators()
             call = self._own_call().on(make_view(self.model, operators))
             with (operators or Operators()).running():
                 generate_call.prefill(call)
@@ -345,7 +345,7 @@ class ModelRunner:
             kinds = {name: state.new_zeros(()).expand_as(state) for name, state in states}
             return tuple(LayerShape.of(layer, window) for layer, (_, window) in layers), kinds
 
-        return self._once(("cache layout", self.code.digest), find)
+        return self.once(("cache layout", self.code.digest), find)
 
     def _plain_view(self) -> Any:
         return make_view(self.model) if self.setup.viewable else self.model
@@ -354,11 +354,12 @@ class ModelRunner:
         encoded = _first_encoded_row(like) if like else None
         return generate_call.prepare_own_call(self.model, [sample_tokens(self.model, 2)], encoded)
 
-    def _remembered(self, kind: str, key: Any, measure: Callable[[], Value], valid: Callable[[Any], bool]) -> Value:
+    def remembered(self, kind: str, key: Any, measure: Callable[[], Value], valid: Callable[[Any], bool]) -> Value:
         """A rank that found a result on its disk would leave the others waiting in their passes."""
         return measure() if Ranks.of(self.model).are_several else disk_cache.remembered(kind, key, measure, valid)
 
-    def _once(self, name: Any, find: Callable[[], Value]) -> Value:
+    def once(self, name: Any, find: Callable[[], Value]) -> Value:
+        """The result of a probe or a timing, which runs alone and only the first time."""
         if name not in self._known:
             with self._measuring():
                 if name not in self._known:

@@ -15,7 +15,7 @@ from ..core.protocols import ScoredTree
 from ..core.tree import Tree
 from ..hf import generate_call
 from ..hf.config import text_config
-from ..hf.placement import input_device
+from ..hf.placement import is_rounded
 from .batch import Batch
 from .flat_attention import CLAIMED_LENGTH
 from .flat_batch import FlatBatch
@@ -69,23 +69,13 @@ class Probe:
             batch.cursor.claimed_extra = CLAIMED_LENGTH
         for text in (self._text[:2], self._text[2:]):
             found.append(self._score(batch, text, self._decoys, commit=True))
-        if self._is_rounded() and not self._obeys_exactly(batch):
+        if is_rounded(self._model) and not self._obeys_exactly(batch):
             return False
         expected = self._plain_logits()
-        errors = _relative_errors(torch.cat(found).to(expected), expected)
+        errors = relative_errors(torch.cat(found).to(expected), expected)
         logger.debug("%s on %s: errors %s", type(batch).__name__, type(self._model).__name__, errors)
         # Rounding alone moves logits by several percent, and can send one token to other experts.
-        return bool(errors[2:].median() < 0.25 if self._is_rounded() else errors.max() < 2e-4)
-
-    def _is_rounded(self) -> bool:
-        device = input_device(self._model).type
-        return (
-            torch.finfo(self._model.dtype).bits < 32
-            or getattr(self._model, "is_quantized", False)
-            or torch.is_autocast_enabled(device)
-            or hasattr(self._model, "_original_forward")  # accelerate has wrapped its `forward` in autocast
-            or (device == "cuda" and torch.backends.cuda.matmul.allow_tf32)
-        )
+        return bool(errors[2:].median() < 0.25 if is_rounded(self._model) else errors.max() < 2e-4)
 
     def _score(self, batch: Batch, text: list[int], decoys: list[int], commit: bool) -> Tensor:
         """The logits along `text`, which is scored beside decoys or, in a chain, ahead of them."""
@@ -111,7 +101,7 @@ class Probe:
         """
         text = self._text[:3]
         before = self._score(batch, text, self._decoys, commit=False)
-        if _relative_errors(self._score(batch, text, self._decoys[::-1], commit=False), before).median() > 0.02:
+        if relative_errors(self._score(batch, text, self._decoys[::-1], commit=False), before).median() > 0.02:
             return False
         if not isinstance(batch, FlatBatch | PaddedBatch):
             return True
@@ -143,7 +133,7 @@ def sample_tokens(model: Any, count: int) -> list[int]:
     return [tokens[index % len(tokens)] for index in range(count)]
 
 
-def _relative_errors(found: Tensor, expected: Tensor) -> Tensor:
+def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
     """For each step, the error as a share of how much the logits vary. Banned tokens are left out."""
     allowed = expected > -1e4
     found, expected = found.where(allowed | (found > -1e4), 0), expected.where(allowed, 0)

@@ -11,7 +11,7 @@ LAYERS = [
     ["hf", "kernels", "networks"],
     ["runner", "checkpoints", "grammars"],
     ["drafters", "verifiers"],
-    ["engine"],
+    ["engine", "diffusion"],
     ["api"],
     ["training", "bench", "serve"],
     ["cli"],

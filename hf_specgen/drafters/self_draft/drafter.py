@@ -20,7 +20,7 @@ from ...kernels.low_bit import Channels
 from ...runner import Batch, ModelRunner
 from ...runner.batch import Nodes
 from ...runner.flat_batch import FlatBatch
-from ...runner.probe import sample_tokens
+from ...runner.probe import relative_errors, sample_tokens
 from ..base import DraftOutput, DraftState, Settings
 from ..cascade import CascadeDrafter
 from ..cascade.estimates import Reliability
@@ -195,5 +195,4 @@ def _agree(runner: ModelRunner, fused_model: Any, draft_model: Any) -> bool:
             )
         except (RuntimeError, TypeError, LookupError, ValueError):  # its layers take or return other things
             return False
-    errors = (found - expected).norm(dim=1) / (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1)
-    return bool(errors.median() < FUSED_ERROR)
+    return bool(relative_errors(found, expected).median() < FUSED_ERROR)

@@ -83,7 +83,7 @@ def test_a_processor_without_avx2_keeps_the_models_operators():
         from tests.support.tiny import random_prompts, tiny_model
 
         model, options = tiny_model(), {**random_prompts(), "max_new_tokens": 9}
-        assert ModelRunner.of(model)._operators() is None
+        assert ModelRunner.of(model).operators() is None
         drafter = hf_specgen.load_drafter(model)
         assert model.generate(**options, assistant_model=drafter).equal(model.generate(**options))
     """
