@@ -3,8 +3,7 @@
 They were computed while the block was all masks, and a bidirectional model would revise them. So this is approximate.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..utils.context import set_to
 
 CACHED_ATTENTION = "hf_specgen_diffusion"
 _current: ContextVar["PrefixCache"] = ContextVar("prefix_cache")
@@ -29,13 +30,9 @@ class PrefixCache:
         """The tokens that the next pass leaves out."""
         return self.length if self._layers else 0
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._layer, before = 0, _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(before)
+    def in_use(self) -> AbstractContextManager[None]:
+        self._layer = 0
+        return set_to(_current, self)
 
     def update(self, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         self._layer += 1

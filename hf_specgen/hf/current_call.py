@@ -1,17 +1,13 @@
 """Tells one `generate` call from the next, which Transformers does not do for a logits processor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+
+from ..utils.context import set_to
 
 current_call: ContextVar[object | None] = ContextVar("current_call", default=None)
 
 
-@contextmanager
-def in_call() -> Iterator[None]:
+def in_call() -> AbstractContextManager[None]:
     """An inner call, such as a draft model's, is a part of the outer one."""
-    before = current_call.set(current_call.get() or object())
-    try:
-        yield
-    finally:
-        current_call.reset(before)
+    return set_to(current_call, current_call.get() or object())

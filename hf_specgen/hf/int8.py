@@ -4,25 +4,22 @@ LLM.int8() multiplies a whole column of the input in full precision if any token
 would change the logits of the text before it. Here each token has only its own outliers, as in plain decoding.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..utils.context import set_to
+
 _apart = ContextVar("tokens_apart", default=False)
 
 
-@contextmanager
-def tokens_apart(apart: bool) -> Iterator[None]:
+def tokens_apart(apart: bool) -> AbstractContextManager[None]:
     """Not for prompts, whose tokens share their outliers in plain decoding too."""
-    before = _apart.set(apart)
-    try:
-        yield
-    finally:
-        _apart.reset(before)
+    return set_to(_apart, apart)
 
 
 def int8_forward(module: Any) -> Callable[[Tensor], Tensor] | None:

@@ -19,6 +19,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..core.layout import Layout, Span
 from ..core.operators import Operators, Rotation
+from ..utils.context import set_to
 from .flat_pass import PoolPass
 from .kv_pool import KVPool
 
@@ -45,11 +46,8 @@ class FlatAttention:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        before = _current.set(self)
-        try:
+        with set_to(_current, self):
             yield
-        finally:
-            _current.reset(before)
         if self._unattended:
             raise RuntimeError("A layer stored keys, but did not use Transformers' attention interface.")
 

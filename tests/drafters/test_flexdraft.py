@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hf_specgen.drafters.flexdraft.switch import ModeSwitch
+from hf_specgen.runner import ModelRunner
 
 from ..checkpoints.published.reference import assert_logits, draft_logits
 from ..support.networks import Tips, network_drafter
@@ -79,6 +80,12 @@ def test_the_default_mode_measures_both(llama):
     drafter = drafter_for(llama, "auto")
     assert speculation(llama, drafter, PROMPTS, 30).accepted > 30
     assert {is_parallel for is_parallel, _ in drafter.switch._seconds} == {False, True}
+
+
+def test_the_default_mode_leaves_the_pass_to_a_graph(stand_in):
+    model = tiny_model()
+    assert speculation(model, drafter_for(model, "auto", kernels=False), PROMPTS, 12).accepted > 12
+    assert ModelRunner.of(model).graph_count
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hf_specgen.networks.specblock import rank_classes
 from hf_specgen.training.distil_specblock import rank_losses, valid_prefixes
 
 from ..support.networks import network_drafter, random_specblock
-from ..support.tiny import random_prompts
-from .test_network import speculation
+from ..support.tiny import random_prompts, tiny_model
+from .test_network import speculation, trees
 
 
 def block(network, model):
@@ -53,3 +53,11 @@ def test_a_round_runs_the_network_once_for_each_block_along_a_path(llama, blocks
 def test_a_wrong_number_of_blocks_is_refused(llama):
     with pytest.raises(ValueError, match="`blocks` must be a whole number from 1 to 8"):
         network_drafter("specblock", llama, blocks=0)
+
+
+def test_it_follows_a_model_that_is_cast_later():
+    model, prompts = tiny_model(), random_prompts([12])
+    drafter = network_drafter("specblock", model, budget=8, kernels=False)
+    before = trees(speculation(model, drafter, prompts))[1]
+    assert trees(speculation(model.double(), drafter, prompts))[1] == before
+    assert (len(before), drafter.modules.network.like.dtype) == (8, torch.float64)

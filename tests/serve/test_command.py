@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import openai
@@ -38,6 +39,7 @@ def test_bad_options_are_refused_before_a_model_is_loaded(capsys, monkeypatch):
             ("--port", str(taken.getsockname()[1])): "change `--host` or `--port`",
             ("--api-key", ""): "API key is empty",
             ("--ray-address", "auto"): "needs `--replicas`",
+            ("--replicas", "2", "--parallel", "ssd"): "needs a device" if find_spec("ray") else "needs ray",
         }
         for arguments, words in cases.items():
             assert (main(["serve", "--model", "none", *arguments]), words in capsys.readouterr().err) == (2, True)

@@ -142,7 +142,7 @@ class FlexDraftProposer(Proposer):
             self._learn_from(batch)
             if keys and not drafter.switch.is_parallel(len(keys), sum(len(trees[key]) for key in keys)):
                 return None, ()
-        drafter.match_model(drafter.shared.embedding[:0])
+        drafter.follow_model()
         with batch.with_kernels(drafter.modules) as modules:
             return modules.network, set(keys)
 

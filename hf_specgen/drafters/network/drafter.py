@@ -98,12 +98,16 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         self.modules: Any = nn.ModuleDict({"network": network, "head": network.head(self.shared)})
         self.draft_tokens: Tensor | None = network.draft_tokens()
 
-    def match_model(self, aux_states: Tensor) -> Tensor:
-        """Cast the network if the model has been cast or moved. Returns the states on the network's device."""
+    def follow_model(self) -> None:
+        """Cast the network if the model has been cast or moved."""
         network, table = self.modules.network, self.shared.embedding
         if (network.like.dtype, network.like.device) != (table.dtype, table.device):
             self._place(network, table)
-        return aux_states.to(network.like)
+
+    def as_input(self, aux_states: Tensor) -> Tensor:
+        """The states in the network's dtype and on its device, once it has followed the model."""
+        self.follow_model()
+        return aux_states.to(self.modules.network.like)
 
     @property
     def has_retrieval(self) -> bool:
@@ -148,7 +152,7 @@ class NetworkDrafter(Drafter[NetworkMemory]):
         """Add the target's unread states to the network's KV caches, in one call of the network for all of them."""
         if not (counts := {state: state.unread_count for state in states if state.unread}):
             return
-        aux_states = self.match_model(torch.cat([part for state in counts for part in state.unread]))
+        aux_states = self.as_input(torch.cat([part for state in counts for part in state.unread]))
         following = [token for state, count in counts.items() for token in state.start_reading(count)]
         positions = [at for state, count in counts.items() for at in range(state.cache.end, state.cache.end + count)]
         inputs = (one.split(READ_TOGETHER) for one in (aux_states, *send([following, positions], aux_states.device)))
@@ -262,7 +266,7 @@ class NetworkState(DraftState):
             return
         self.cache.first = self.cache.end = text.first
         if text.keys_values is not None:
-            self.cache.add(self._drafter.match_model(text.keys_values[..., : length - text.first, :]))
+            self.cache.add(self._drafter.as_input(text.keys_values[..., : length - text.first, :]))
         unread = [one.to(next_state) for one in text.unread]
         known = torch.cat([next_state[:0], *unread])[: length - self.cache.end]
         self.unread = [torch.cat([known, next_state.expand(cached - length, -1)])]

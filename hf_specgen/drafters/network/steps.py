@@ -48,7 +48,7 @@ class NetworkSteps(DeviceSteps):
     @classmethod
     def of(cls, drafter: NetworkDrafter, target: ReplayBatch) -> Self | None:
         """None if a damaged draft vocabulary could give a node equal children, or a token that the target lacks."""
-        drafter.match_model(drafter.shared.embedding[:0])
+        drafter.follow_model()
         if (tokens := drafter.draft_tokens) is not None:
             distinct = tokens.unique()
             if len(distinct) < len(tokens) or distinct[0] < 0 or distinct[-1] >= target.vocabulary_size:

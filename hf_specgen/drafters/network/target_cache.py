@@ -33,7 +33,7 @@ class TargetCacheDrafter(NetworkDrafter):
 
     def read(self, states: Sequence[NetworkState]) -> None:
         for state in states:
-            state.cache.newest_aux_states = self.match_model(state.cache.newest_aux_states)
+            state.cache.newest_aux_states = self.as_input(state.cache.newest_aux_states)
 
     def keys_values(self, network: Any, aux_states: Tensor, following: Tensor, positions: Tensor) -> Tensor:
         raise TypeError("This network has no keys and values of its own.")

@@ -61,7 +61,7 @@ class SpecBlockDrafter(NetworkDrafter):
         raise TypeError("SpecBlock's keys and values depend on the earlier ones.")
 
     def read(self, states: Sequence[NetworkState]) -> None:
-        self.match_model(self.shared.embedding[:0])
+        self.follow_model()
         with states[0].with_kernels(self.modules) as modules:
             most = READ_TOGETHER // modules.network.config.context_slots
             while counts := {one: min(one.unread_count - 1, most) for one in states if one.unread_count > 1}:
@@ -79,7 +79,7 @@ class SpecBlockDrafter(NetworkDrafter):
     def _start(self, states: list[SpecBlockState]) -> None:
         if late := [state for state in states if state.unread_count > BACKLOG]:
             self.read(late)
-        self.match_model(self.shared.embedding[:0])
+        self.follow_model()
         with states[0].with_kernels(self.modules) as modules:
             found = self._run_text(modules.network, {state: state.unread_count for state in states}, is_context=False)
             for state in states:
@@ -100,7 +100,7 @@ class SpecBlockDrafter(NetworkDrafter):
         config, device = network.config, network.like.device
         features, numbers = [], []
         for state, count in counts.items():
-            unread = self.match_model(torch.cat(state.unread))
+            unread = self.as_input(torch.cat(state.unread))
             tokens = state.start_reading(len(unread))[:count]
             features.append(unread[:count])
             numbers += [(token, state.cache.end + 1 + index) for index, token in enumerate(tokens)]

@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ...core.layout import Layout
 from ...core.operators import Operators
 from ...utils import disk_cache
+from ...utils.context import set_to
 from . import attention, autotune, host, linear, norm
 from .low_bit import codebook
 
@@ -98,12 +99,8 @@ class CpuOperators(Operators):
 
     @contextmanager
     def running(self, batch_invariant: bool = False) -> Iterator[None]:
-        before = _batch_invariant.set(batch_invariant)
-        try:
-            with host.kernel_threads():
-                yield
-        finally:
-            _batch_invariant.reset(before)
+        with set_to(_batch_invariant, batch_invariant), host.kernel_threads():
+            yield
 
     def release(self) -> None:
         for prepacked in self._prepacked:

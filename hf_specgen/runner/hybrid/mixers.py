@@ -20,6 +20,7 @@ from transformers.activations import ACT2FN
 
 from ...hf.placement import is_dispatched
 from ...hf.versions import CACHE_NAMES
+from ...utils.context import set_to
 from ..rebinding import bare_forward, rebound, weakly_bound
 from .states import Name, States, states_in, write_states
 from .trees import ConvNodes, ScanNodes, TreeShape, convolve, scan
@@ -61,11 +62,8 @@ class MixerPass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        before = _current.set(self)
-        try:
+        with set_to(_current, self):
             yield
-        finally:
-            _current.reset(before)
         if self._unused:
             raise RuntimeError("A layer keeps a state that is not one of a convolution, the delta rule or Mamba-2.")
 

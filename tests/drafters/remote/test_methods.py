@@ -185,6 +185,7 @@ def test_tenants_with_the_same_numbers_stay_apart(llama):
         (None, {"parallel": "ssd", "timeout": -1}, "`timeout` must be"),
         (None, {"parallel": "spectre", "mode": "fast"}, "`mode` must be"),
         (None, {"parallel": "spectre", "address": 6379}, "`address` must be"),
+        (None, {"parallel": "ssd", "address": "auto", "device_map": "cuda:1"}, "Ray picks the drafter's GPU"),
     ],
 )
 def test_bad_options_are_refused_before_ray_starts(llama, source, options, words):

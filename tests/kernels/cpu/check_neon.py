@@ -15,9 +15,11 @@ import torch
 sys.modules["hf_specgen"] = ModuleType("hf_specgen")
 sys.modules["hf_specgen"].__path__ = [str(Path(__file__).resolve().parents[3] / "hf_specgen")]
 
+from dequantising import dequantised  # noqa: E402
+
 from hf_specgen.kernels import reference  # noqa: E402
 from hf_specgen.kernels.cpu import attention, elementwise, host, limits, linear, norm  # noqa: E402
-from hf_specgen.kernels.cpu.low_bit.format import GROUP, PANEL, largest_input  # noqa: E402
+from hf_specgen.kernels.cpu.low_bit.format import GROUP, largest_input  # noqa: E402
 from hf_specgen.kernels.cpu.low_bit.layer import KernelLinear  # noqa: E402
 from hf_specgen.kernels.low_bit import Channels  # noqa: E402
 from hf_specgen.kernels.samples import Heads, Sample  # noqa: E402
@@ -42,18 +44,6 @@ def check_linear(dtype):
             assert_rounded(found, reference.linear(inputs, weight, bias))
             for rows, way in product(ROWS, linear.PREFETCHES):
                 assert torch.equal(linear.linear(inputs[:rows], weight, bias, lanes=LANES, prefetch=way), found[:rows])
-
-
-def dequantised(layer):
-    """As in test_low_bit.py, which needs pytest and bitsandbytes."""
-    bits, groups = layer.bits, layer.features // GROUP
-    panels = layer._levels.reshape(-1, groups * (bits * 64 + 32)).int()
-    levels = panels[:, : groups * bits * 64].reshape(-1, groups, bits, PANEL, 4)
-    levels = torch.cat([levels & 15, levels >> 4], dim=-1) if bits == 4 else levels
-    levels = levels.permute(0, 3, 1, 2, 4).reshape(-1, groups, GROUP)
-    steps, offsets = panels[:, groups * bits * 64 :].reshape(-1, groups, 2, PANEL).permute(2, 0, 3, 1).flatten(1, 2)
-    whole = (steps[..., None] * levels - 2 ** (bits - 1) * offsets[..., None]).flatten(1)
-    return (whole * layer._per_output[0, :, None])[: layer.outputs]
 
 
 def check_low_bit(dtype):

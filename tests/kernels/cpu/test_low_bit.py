@@ -12,6 +12,8 @@ from hf_specgen.kernels.cpu.low_bit.format import GROUP, PANEL, largest_input
 from hf_specgen.kernels.cpu.vectors import I64, Vectors
 from hf_specgen.kernels.low_bit import BitsAndBytesLinear, Channels, PackedLinear
 
+from .dequantising import dequantised
+
 WIDEST = host.vector_lanes()
 LANES = [lanes for lanes in (8, 16) if lanes <= (WIDEST or 0)] or [4]
 OURS = [(lanes, has_dot) for lanes in LANES for has_dot in {False, host.has_byte_dot(lanes)}]
@@ -25,18 +27,6 @@ def example(outputs=72, features=160, rows=19, dtype=torch.float32):
     weight[3], weight[4], weight[5, 7] = 0, weight[4].abs() + 5, 40  # nothing, only positive, and an outlier
     bias, inputs = torch.randn(outputs, generator=generator), inputs * channels.deviations + channels.means
     return weight.to(dtype), bias.to(dtype), channels, inputs.to(dtype)
-
-
-def dequantised(low_bit):
-    """By the description in format.py."""
-    bits, groups = low_bit.bits, low_bit.features // GROUP
-    panels = low_bit._levels.reshape(-1, groups * (bits * 64 + 32)).int()
-    levels = panels[:, : groups * bits * 64].reshape(-1, groups, bits, PANEL, 4)
-    levels = torch.cat([levels & 15, levels >> 4], dim=-1) if bits == 4 else levels
-    levels = levels.permute(0, 3, 1, 2, 4).reshape(-1, groups, GROUP)
-    steps, offsets = panels[:, groups * bits * 64 :].reshape(-1, groups, 2, PANEL).permute(2, 0, 3, 1).flatten(1, 2)
-    whole = (steps[..., None] * levels - 2 ** (bits - 1) * offsets[..., None]).flatten(1)
-    return (whole * low_bit._per_output[0, :, None])[: low_bit.outputs]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
