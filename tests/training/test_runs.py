@@ -72,7 +72,7 @@ def test_the_time_limit_ends_every_stage_and_leaves_a_drafter(model_folder, tmp_
     seconds = iter(range(10**6))
     for module in ("run", "job", "trainer"):
         monkeypatch.setattr(f"hf_specgen.training.{module}.monotonic", lambda: next(seconds))
-    monkeypatch.setattr("hf_specgen.training.corpus.LARGEST_SHARD", 16)
+    monkeypatch.setattr("hf_specgen.training.corpus.LARGEST_SHARD", 4)
     steps = count_calls(monkeypatch, DistilExit, "loss")
     train("echo", model_folder, tmp_path, tokens=10**9, minutes=0.5, seed=5)
     assert 1 <= len(steps) < 16
