@@ -14,7 +14,6 @@ from ..diffusion.decoding import Decoder, DiffusionSpeculation, Row
 from ..diffusion.depth import DepthChooser
 from ..diffusion.model import DiffusionModel
 from ..diffusion.policies import POLICIES, Policy
-from ..hf.config import position_limit, token_set
 from ..hf.token_ids import tokenizer_at
 from ..utils.text import show_value
 
@@ -39,6 +38,7 @@ def generate_diffusion(
     policy: str = "threshold",
     tokens_per_step: int = 2,
     attention_mask: Tensor | None = None,
+    token_type_ids: Tensor | None = None,
     eos_token_id: int | Iterable[int] | None = None,
     pad_token_id: int | None = None,
     streamer: Any = None,
@@ -56,10 +56,12 @@ def generate_diffusion(
         check_settings(max_new_tokens, depth, block_size, threshold, policy, tokens_per_step)
         if not callable(model):
             raise TypeError(f"`model` must be a loaded model that maps tokens to logits, not {show_value(model)}.")
+        if token_type_ids is not None and token_type_ids.any():  # BERT's tokenizers return zeros for a single text
+            raise ValueError("A prompt must be one text, not a pair: join the two, or leave out `token_type_ids`.")
         prompts = _prompts(input_ids, attention_mask)
         runner = DiffusionModel(model, input_ids.device, kernels)
         mask = _mask_token(model, mask_token_id)
-        _check_fit(model, prompts, mask, max_new_tokens)
+        _check_fit(prompts, mask, max_new_tokens, _setting(model, "vocab_size"), runner.position_limit)
         ends, padding = _end_tokens(model, eos_token_id, pad_token_id)
         if prefix_cache:
             runner.use_prefix_cache()
@@ -68,7 +70,7 @@ def generate_diffusion(
         decoder = Decoder(
             runner,
             Policy(policy, threshold, tokens_per_step),
-            DepthChooser(runner.cost()) if depth is None else depth,
+            DepthChooser(runner.cost(len(prompts[0]) + max_new_tokens)) if depth is None else depth,
             exact,
             int(shifted_logits),
             prefix_cache,
@@ -135,29 +137,34 @@ def _mask_token(model: Any, given: Any) -> int:
             mask = tokenizer_at(_setting(model, "name_or_path")).mask_token_id
     if mask is None:
         raise ValueError("Neither the model nor a tokenizer saved with it names a mask token: pass `mask_token_id`.")
-    _check_whole("mask_token_id", mask, 0)
-    return int(mask)
+    return _token("mask_token_id", mask)
 
 
-def _end_tokens(model: Any, eos: Any, pad: int | None) -> tuple[frozenset[int], int]:
+def _token(name: str, value: Any) -> int:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    _check_whole(name, value, 0)
+    return value
+
+
+def _end_tokens(model: Any, eos: Any, pad: Any) -> tuple[frozenset[int], int]:
     eos = _setting(model, "eos_token_id") if eos is None else eos
-    ends = frozenset(token_set(eos.tolist() if hasattr(eos, "tolist") else eos))
-    for end in ends:
-        _check_whole("eos_token_id", end, 0)
-    pad = _setting(model, "pad_token_id") if pad is None else pad
+    is_several = isinstance(eos, Iterable) and getattr(eos, "ndim", 1) > 0
+    ends = frozenset(_token("eos_token_id", end) for end in (eos if is_several else [eos] * (eos is not None)))
+    if pad is not None:
+        return ends, _token("pad_token_id", pad)
+    pad = _setting(model, "pad_token_id")
     return ends, min(ends, default=0) if pad is None else pad
 
 
-def _check_fit(model: Any, prompts: list[list[int]], mask: int, max_new_tokens: int) -> None:
-    if (size := _setting(model, "vocab_size")) is not None:
+def _check_fit(prompts: list[list[int]], mask: int, max_new_tokens: int, size: int | None, positions: int) -> None:
+    if size is not None:
         if mask >= size:
             raise ValueError(f"`mask_token_id` is {mask}, and the model's tokens end at {size - 1}: use its own.")
         if min(map(min, prompts)) < 0 or max(map(max, prompts)) >= size:
             raise ValueError(f"A prompt has a token outside 0 to {size - 1}: use the model's own tokenizer.")
-    longest = max(map(len, prompts))
-    if hasattr(getattr(model, "config", None), "get_text_config") and longest + max_new_tokens > position_limit(model):
+    if (longest := max(map(len, prompts))) + max_new_tokens > positions:
         raise ValueError(
-            f"A prompt of {longest} tokens and {max_new_tokens} masks do not fit this model's {position_limit(model)} "
+            f"A prompt of {longest} tokens and {max_new_tokens} masks do not fit this model's {positions} "
             "positions: shorten the prompt, or lower `max_new_tokens`."
         )
 

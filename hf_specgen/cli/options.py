@@ -69,7 +69,7 @@ def add_drafter_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto (the default), mtp, self, retrieval, echo, or a folder or Hub id",
     )
     parser.add_argument(
-        "--bits", type=int, choices=[4, 8], help="for self: the size of the copy's weights (default: 4)"
+        "--bits", type=int, choices=[4, 8], help="for self and auto: the size of the copy's weights (default: 4)"
     )
     parser.add_argument("--exit-layer", type=count, metavar="N", help="for echo: the layers that run early")
     parser.add_argument("--local-head", metavar="SOURCE", help="for a DFlash drafter: a DeLS-Spec head")

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=about)
     add("--head", choices=HEADS, help="for dels (default: gru)")
     add("--dflash", metavar="SOURCE", help="a DFlash drafter, which dflash starts from, or dels is tuned with")
-    add("--drafter", metavar="SOURCE", help="for diversed: a smaller model or a DFlash drafter")
+    add("--drafter", metavar="SOURCE", help="for diversed: a smaller model or a drafting network")
     add("--reward", metavar="exact|rouge|FILE.py:FUNCTION", help="for diversed: scores the answers to --data")
     add(
         "--acceptance",

@@ -12,18 +12,18 @@ TOO_SLOW = 3.0  # times a pass of one row: from there on, the time grows with th
 MARGIN = 1.05  # a deeper graph must promise this much more, since the estimates are rough
 
 
-def measure_cost(run: Callable[[int], object]) -> PassCost:
-    """`run` makes a pass of so many rows, and waits for its result."""
+def measure_cost(run: Callable[[int], object], width: int) -> PassCost:
+    """`run` makes a pass of so many rows of this width, and waits for its result."""
     sizes: list[int] = []
     seconds: list[float] = []
     run(1)
-    while len(sizes) < 3 or (seconds[-1] < TOO_SLOW * seconds[0] and sizes[-1] < MOST_ROWS * WIDTH):
+    while len(sizes) < 3 or (seconds[-1] < TOO_SLOW * seconds[0] and sizes[-1] < MOST_ROWS * width):
         rows, timings = 2 ** len(sizes), []
         for _ in range(REPEATS):
             start = perf_counter()
             run(rows)
             timings.append(perf_counter() - start)
-        sizes.append(rows * WIDTH)
+        sizes.append(rows * width)
         seconds.append(max([min(timings), *seconds]))
     return PassCost(sizes, seconds, 0.0, 0.0)
 

@@ -1,18 +1,22 @@
 """A masked diffusion model, with what probes and timings have shown of it."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby, islice
+from types import FunctionType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from ..core.cost import PassCost
 from ..core.operators import Operators
-from ..hf.config import attention_backend
+from ..hf.config import attention_backend, position_limit
 from ..hf.hooks import hook_obstacle
-from ..hf.placement import input_device, is_rounded
+from ..hf.placement import input_device, is_rounded, unwrapped
 from ..hf.view import RealPasses, make_view
 from ..runner import ModelRunner
 from ..runner.probe import sample_tokens
@@ -23,6 +27,7 @@ from .prefix_cache import PrefixCache
 
 Value = TypeVar("Value")
 MOST_TOKENS, MOST_LOGITS = 16384, 1024  # in one pass, which bounds its memory; a single text may have more
+_costs: WeakKeyDictionary[Any, dict[torch.device, PassCost]] = WeakKeyDictionary()  # of callables without a runner
 
 
 def check_config(config: Any) -> None:
@@ -42,21 +47,24 @@ class DiffusionModel:
     def __init__(self, model: Any, device: torch.device, kernels: bool) -> None:
         """`device` is used if the model has none of its own."""
         check_config(getattr(model, "config", None))
-        weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+        weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         self._model, self._device = model, device if weight is None else weight.device
         self._runner: ModelRunner | None = None
         self._operators: Operators | None = None
         self._real, self._pads = RealPasses(), False
-        if isinstance(model, PreTrainedModel):
-            self._device = input_device(model)
-            self._probe(ModelRunner.of(model, kernels, graphs=False))
+        self.position_limit = sys.maxsize
+        if isinstance(inner := unwrapped(model), PreTrainedModel):
+            self._device, self.position_limit = input_device(inner), _usable_positions(inner)
+            self._probe(ModelRunner.of(inner, kernels, graphs=False))
         self._passes = Passes(model, self._device, self._operators, self._real)
 
     def _probe(self, runner: ModelRunner) -> None:
-        model, self._runner = self._model, runner
+        model, self._runner = runner.model, runner
         self._tokens, self._tolerance = sample_tokens(model, 2 * probes.LENGTH), 0.25 if is_rounded(model) else 2e-4
         # A view leaves out the user's hooks, unless they only count.
-        self._has_view = runner.setup.viewable and hook_obstacle(model) is None
+        self._has_view = model is self._model and runner.setup.viewable and hook_obstacle(model) is None
+        if any(module.training for module in model.modules()) and probes.is_random(self._plain(), self._tokens):
+            raise ValueError("The model is in training mode, where dropout makes it random: call `model.eval()`.")
         if self._once("causal", lambda: probes.is_causal(self._plain(), self._tokens)):
             raise ValueError(
                 f"This {type(model).__name__} is causal, so it cannot fill in masks: use `generate` with a drafter, or "
@@ -83,14 +91,23 @@ class DiffusionModel:
             )
         self._passes = Passes(self._model, self._device, self._operators, self._real, cached=True)
 
-    def cost(self) -> PassCost:
+    def cost(self, length: int) -> PassCost:
+        """`length` is that of a text which the model is known to take."""
+        width = min(WIDTH, self.position_limit if self._runner else length)
+
         def measure() -> dict[str, Any]:
-            passes, query = Passes(self._model, self._device, self._operators), Query([0] * WIDTH, range(WIDTH // 4))
-            return asdict(measure_cost(lambda rows: passes.logits([query] * rows)[0, 0].item()))
+            passes, query = (
+                Passes(self._model, self._device, self._operators),
+                Query([0] * width, range(width // 4 + 1)),
+            )
+            return asdict(measure_cost(lambda rows: passes.logits([query] * rows)[0, 0].item(), width))
 
         if (runner := self._runner) is None:
-            return PassCost(**measure())
-        key = [runner.setup, self._operators is not None, self._model.config.to_json_string()]
+            known = _costs.setdefault(self._model, {}) if isinstance(self._model, nn.Module | FunctionType) else {}
+            if self._device not in known:
+                known[self._device] = PassCost(**measure())
+            return known[self._device]
+        key = [runner.setup, type(self._model).__name__, bool(self._operators), runner.model.config.to_json_string()]
         return PassCost(**self._once("cost", lambda: runner.remembered("diffusion", key, measure, PassCost.is_valid)))
 
     def predict(
@@ -133,4 +150,11 @@ class DiffusionModel:
 
     def _once(self, name: str, find: Callable[[], Value]) -> Value:
         assert self._runner is not None
-        return self._runner.once(("diffusion", name, self._has_view, self._runner.code.digest), find)
+        return self._runner.once(("diffusion", name, type(self._model), self._has_view, self._runner.code.digest), find)
+
+
+def _usable_positions(model: Any) -> int:
+    """RoBERTa's positions start after that of its padding."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return position_limit(model) - (0 if padding is None else padding + 1)

@@ -74,7 +74,8 @@ class Passes:
         self._head.wanted = rows, positions
         with self._operators.running(), cache.in_use() if cache else nullcontext():
             output = self._model(send(padded, self._device), **inputs)
-        logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+        output = output.get("logits") if isinstance(output, Mapping) else output
+        logits: Any = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
         if self._head.wanted is None:
             return logits[0].float()
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(queries), width - skipped):

@@ -15,6 +15,11 @@ LENGTH = 8  # of the text; the probes take twice as many tokens
 FIRST, SECOND = range(LENGTH // 2), range(LENGTH // 2, LENGTH)
 
 
+def is_random(plain: Passes, tokens: list[int]) -> bool:
+    queries = [Query(tokens[:LENGTH], FIRST)]
+    return not plain.logits(queries).allclose(plain.logits(queries), atol=1e-5, equal_nan=True)
+
+
 def is_causal(plain: Passes, tokens: list[int]) -> bool:
     """Whether the start of a text changes the logits at its end, but not the other way round."""
     text = tokens[:LENGTH]

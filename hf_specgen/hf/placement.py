@@ -8,11 +8,17 @@ from torch import nn
 from transformers import GenerationMixin
 
 
-def generating_model(model: Any) -> Any:
-    """The model whose `generate` will run, inside any PEFT or `torch.compile` wrapper."""
+def unwrapped(model: Any) -> Any:
+    """The model inside any PEFT or `torch.compile` wrapper."""
     model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model"):
-        model = model.get_base_model()
+    return (
+        model.get_base_model() if not isinstance(model, GenerationMixin) and hasattr(model, "get_base_model") else model
+    )
+
+
+def generating_model(model: Any) -> Any:
+    """The model whose `generate` will run."""
+    model = unwrapped(model)
     if not isinstance(model, GenerationMixin):
         return None
     if all(weight.is_meta for weight in model.parameters()) and not any(map(is_dispatched, model.modules())):

@@ -54,7 +54,8 @@ def load_model(
         kind = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForSeq2SeqLM
     elif masked and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         kind = transformers.AutoModelForMaskedLM
-    elif masked and (own := getattr(config, "auto_map", None)):  # Dream names its whole model as `AutoModel`
+    elif masked and hub["trust_remote_code"] and (own := getattr(config, "auto_map", None)):
+        # Dream names its whole model as `AutoModel`.
         names = ("AutoModelForMaskedLM", "AutoModelForCausalLM")
         kind = getattr(transformers, next((name for name in names if name in own), "AutoModel"))
     elif with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:

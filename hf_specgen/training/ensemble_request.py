@@ -45,7 +45,7 @@ def ensemble_recipe(model: Any, source: Any, goal: Goal) -> Callable[[Job, Seque
     if drafter.lacks_distribution:
         raise ValueError(
             f"A head cannot be trained for this drafter, since {drafter.lacks_distribution}: "
-            "use a smaller model or a DFlash drafter."
+            "use a smaller model or a drafting network."
         )
     widths = (drafter.hidden_size, getattr(model.get_output_embeddings(), "in_features", None))
     if None in widths or not ModelRunner.of(model).returns_hidden_states([layer_count(model)]):

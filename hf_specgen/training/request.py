@@ -125,7 +125,9 @@ class TrainingRequest:
         if self.dflash and (size := next(filter(self._is_given, NETWORK_SIZES["dflash"]), None)):
             raise ValueError(f"The drafter in `dflash` keeps its own sizes: leave `{size}` out.")
         if self.method == "diversed" and not self.drafter:
-            raise ValueError("A head is trained for one drafter: pass `drafter`, a smaller model or a DFlash drafter.")
+            raise ValueError(
+                "A head is trained for one drafter: pass `drafter`, a smaller model or a drafting network."
+            )
         if self.full and not self.layerskip:
             raise ValueError("`full` says how `layerskip` tunes the model: add that, or leave `full` out.")
         if self.layerskip and not self.full and importlib.util.find_spec("peft") is None:

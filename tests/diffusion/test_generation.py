@@ -1,6 +1,7 @@
 import copy
 from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
@@ -64,6 +65,25 @@ def test_a_model_that_ignores_its_text_accepts_the_deepest_draft(toy, exact):
     output = generate(toy, prompt(0), max_new_tokens=25, depth=7, exact=exact)
     assert output.sequences[0, 6:].tolist() == list(range(16, 41))
     assert (output.speculation.passes, output.speculation.accepted) == (4, 21)
+
+
+def test_a_function_is_timed_only_once():
+    calls = []
+
+    def function(ids):
+        calls.append(1)
+        return {"logits": Fixed()(ids)}
+
+    generate(function, prompt(0), mask_token_id=torch.tensor(MASK), token_type_ids=torch.zeros(1, 6))
+    calls.clear()
+    assert generate(function, prompt(0)).speculation.passes == len(calls)
+
+
+def test_all_of_robertas_positions_can_be_used_and_no_more():
+    model = masked_model("roberta")
+    assert generate(model, prompt(0, 510), max_new_tokens=1, depth=0).sequences.shape == (1, 511)
+    with pytest.raises(ValueError, match="511 positions"):
+        generate(model, prompt(0, 510), max_new_tokens=2)
 
 
 def test_the_shift_can_be_given():
@@ -166,7 +186,7 @@ def test_the_depth_is_chosen_from_the_cost(model, monkeypatch):
     assert generate(model, prompt(0), exact=True).sequences.equal(generate(model, prompt(0), depth=0).sequences)
     for seconds, drafts in (([1, 1.01], True), ([1, 32], False)):
         cost = PassCost([32, 1024], seconds, 0, 0)
-        monkeypatch.setattr(model_module.DiffusionModel, "cost", lambda _, cost=cost: cost)
+        monkeypatch.setattr(model_module.DiffusionModel, "cost", lambda *_, cost=cost: cost)
         assert bool(generate(model, prompt(0), policy="one").speculation.accepted) == drafts
 
 
@@ -191,6 +211,8 @@ def test_a_decoder_made_bidirectional_works():
         ({"threshold": float("nan")}, "from 0 to 1"),
         ({"policy": "best"}, "use one of threshold"),
         ({"eos_token_id": "</s>"}, "`eos_token_id` must be"),
+        ({"pad_token_id": "[PAD]"}, "`pad_token_id` must be"),
+        ({"token_type_ids": torch.ones(1, 6)}, "not a pair"),
         ({"input_ids": [[4, 5]]}, "must be a tensor"),
         ({"input_ids": torch.tensor([[4, 48]])}, "own tokenizer"),
         ({"attention_mask": torch.zeros(1, 6)}, "is empty"),
@@ -208,6 +230,8 @@ def test_other_kinds_of_model_are_refused(model, llama):
     gemma.config = transformers.AutoConfig.for_model("diffusion_gemma")
     refusals = {
         "is causal": llama,
+        "is causal,": peft.get_peft_model(tiny_model(), peft.LoraConfig()),
+        "model.eval": masked_model("bert").train(),
         "no masks": gemma,
         "left to right": Fixed(is_encoder_decoder=True),
         "with its output head": model.model,
