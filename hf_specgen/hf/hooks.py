@@ -23,7 +23,7 @@ Hook = Callable[..., Any]
 _HARMLESS = (abs, float, int, len, list, max, min, next, print, sum, tuple, time, time.perf_counter, time.time)
 # In the instructions of a hook, an argument that is only asked for its size, such as `output.logits.shape`,
 # for which `_reads_only_sizes` writes "ARGUMENT LOAD_ATTR SIZE".
-_SIZE_ONLY = re.compile(r"ARGUMENT( LOAD_ATTR| LOAD_CONST BINARY_SUBSCR)* SIZE")
+_SIZE_ONLY = re.compile(r"ARGUMENT( LOAD_ATTR| LOAD_(CONST|SMALL_INT|COMMON_CONSTANT) BINARY_SUBSCR)* SIZE")
 
 
 def hook_obstacle(model: nn.Module) -> str | None:
@@ -80,7 +80,8 @@ def _reads_only_sizes(code: CodeType, is_method: bool) -> bool:
             is_output = names == (code.co_varnames[code.co_argcount - 1],) and rest is None
             return "ARGUMENT OUTPUT" if is_output else "ARGUMENT" if len(names) == 1 else "ARGUMENT ARGUMENT"
         is_size = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in ("shape", "size", "numel", "ndim")
-        return "SIZE" if is_size else step.opname
+        is_index = (step.opname, step.argrepr) == ("BINARY_OP", "[]")  # as Python 3.14 writes it
+        return "SIZE" if is_size else "BINARY_SUBSCR" if is_index else step.opname
 
     words = " ".join(map(word, dis.get_instructions(code)))
     words = words.replace("ARGUMENT OUTPUT RETURN_VALUE", "").replace(" OUTPUT", "")  # handed back unchanged

@@ -23,6 +23,7 @@ def test_the_one_line_form_keeps_the_seed_on_first_use():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_plain_generate_is_bit_for_bit_what_it_was(dtype):
     model, options = (
         tiny_model().to(dtype),
@@ -112,6 +113,7 @@ def test_verifier_names(llama):
         llama.generate(**options, verifier="best")
 
 
+@pytest.mark.slow
 def test_importing_the_package_imports_neither_numba_nor_the_trainer():
     code = (
         "import sys, hf_specgen; assert not {'numba', 'hf_specgen.training'} & set(sys.modules);"

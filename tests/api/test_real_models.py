@@ -64,6 +64,7 @@ def test_the_other_example_networks_are_small_and_accepted(smol, name):
     assert_same_and_accepted(model, load_drafter(model, folder, budget=16), 10, **inputs, max_new_tokens=40)
 
 
+@pytest.mark.slow
 def test_bfloat16_differs_only_at_near_ties(smol):
     exact, _, arguments = smol
     model, _ = load(SMOL, dtype=torch.bfloat16)

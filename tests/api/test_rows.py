@@ -136,6 +136,7 @@ def test_tokens_per_row_pass_does_not_grow_with_the_batch(llama):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.slow
 def test_a_seed_repeats_whatever_is_drafted(dtype, rows):
     if dtype != torch.float32 and host.vector_lanes() is None:
         pytest.skip("in 16 bits this rests on the CPU kernels")

@@ -75,6 +75,7 @@ def test_bench_runs_every_method_and_keeps_its_format(bench, folder, tmp_path, c
         assert part(saved).keys() <= part(report).keys()
 
 
+@pytest.mark.slow
 def test_bench_ends_with_python_that_runs_for_any_winner_and_draws(
     bench, folder, llama, tokenizer, tmp_path, capsys, monkeypatch
 ):
@@ -104,6 +105,7 @@ def test_bench_ends_with_python_that_runs_for_any_winner_and_draws(
     assert "prompt-lookup" in chart.read_text()
 
 
+@pytest.mark.slow
 def test_bench_adds_drafters_with_options_and_counts_layers(bench, tmp_path):
     more = ["--drafter", "echo", "exit-layer=4", "rule=path", "--exit-layer", "1"]
     assert main([*bench, "--methods", "early-exit", "--budget", "4", *more]) == 0
@@ -138,6 +140,7 @@ def test_an_interrupted_bench_keeps_what_it_measured(bench, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("is_every_disk_full", [False, True])
+@pytest.mark.slow
 def test_results_are_kept_if_their_file_cannot_be_written(bench, tmp_path, monkeypatch, capsys, is_every_disk_full):
     replace = os.replace
 
@@ -212,6 +215,7 @@ def test_bad_input_ends_with_one_line(folder, capsys, arguments, words):
     assert words in last
 
 
+@pytest.mark.slow
 def test_bench_sets_each_rule_beside_its_bound_and_labels_lossy_ones(bench, folder, tmp_path):
     rules = [
         word for rule in ("block", "multi-draft", "0.5") for word in ("--drafter", str(folder), f"verifier={rule}")

@@ -82,6 +82,7 @@ def test_drafts_after_plain_rounds_are_those_of_a_fresh_start(llama, method, mon
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_merged_retrieval_copies_what_the_network_cannot(llama, method):
     merged, alone = (network_drafter(method, llama, budget=12, retrieval=on) for on in (True, False))
     for _ in range(2):
@@ -104,6 +105,7 @@ def test_a_saved_drafter_drafts_the_same(llama, tmp_path, method):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_the_network_follows_a_cast_of_the_model(method, dtype):
     model = tiny_model()
     drafter = network_drafter(method, model, budget=8)
@@ -222,6 +224,7 @@ def second_turn(model, drafter, inputs, with_cache, **first_options):
 
 @pytest.mark.parametrize("method", ["dflash", "eagle3", "specblock"])
 @pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.slow
 def test_a_call_that_goes_on_from_our_cache_is_drafted_with_all_its_context(llama, method, replayed, request):
     if replayed:
         request.getfixturevalue("stand_in")

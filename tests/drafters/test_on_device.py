@@ -52,6 +52,7 @@ def sharpened(drafter):
 
 @pytest.mark.parametrize("shape", ["tree", "chain"])
 @pytest.mark.parametrize("method", ["dflash", "dels", "dflash2", "dspark", "eagle3"])
+@pytest.mark.slow
 def test_a_network_builds_the_hosts_trees(stand_in, llama, method, shape):
     def make(graphs):
         return sharpened(network_drafter(method, llama, list(range(4, 90)), budget=9, shape=shape, graphs=graphs))
@@ -169,6 +170,7 @@ def fit_of_samples(rule, top_k):
         *(pytest.param(*one, marks=pytest.mark.slow) for one in [("multi-draft", 2), ("multi-draft-greedy", 3)]),
     ],
 )
+@pytest.mark.slow
 def test_sampled_trees_give_the_targets_distribution(stand_in, rule, top_k):
     p_value, accepted = fit_of_samples(rule, top_k)
     assert p_value > 0.001
@@ -183,6 +185,7 @@ def test_a_rule_that_ignores_the_rejected_drafts_fails_that_test(stand_in, monke
 
 
 @pytest.mark.parametrize("method", ["dflash", "eagle3", "model"])
+@pytest.mark.slow
 def test_sampled_drafts_come_from_the_drafters_distribution(stand_in, llama, method):
     """With one token allowed, a sampled chain is the likeliest one."""
 

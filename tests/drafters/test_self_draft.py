@@ -191,6 +191,7 @@ def test_only_changed_layers_are_quantised_again_and_drafters_share_the_copy():
 
 
 @pytest.mark.usefixtures("our_kernel")
+@pytest.mark.slow
 def test_memory_is_stated_freed_and_checked(monkeypatch, caplog):
     model = tiny_model(hidden_size=512, intermediate_size=1024, head_dim=128, num_hidden_layers=1).bfloat16()
     with caplog.at_level(logging.INFO, "hf_specgen"):

@@ -22,6 +22,7 @@ def run(*command, cwd, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_whole_package_and_runs(tmp_path, saved_llama):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "hf_specgen", source / "hf_specgen", ignore=shutil.ignore_patterns("__pycache__"))
@@ -39,6 +40,7 @@ def test_the_wheel_holds_the_whole_package_and_runs(tmp_path, saved_llama):
     assert run(*command, "--max-new-tokens", "8", cwd=tmp_path, PYTHONPATH=str(site)).strip()
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_package(tmp_path):
     """Transformers itself imports some of them, if they are installed."""
     code = (

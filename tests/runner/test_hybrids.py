@@ -155,6 +155,7 @@ def test_a_scan_that_we_lack_keeps_chains(dtype):
     assert ModelRunner.of(qwen().to(dtype)).supports(HybridBatch)
 
 
+@pytest.mark.slow
 def test_in_16_bits_a_seed_gives_one_text_whatever_the_trees():
     model, texts = qwen(head_dim=32).bfloat16(), []  # our attention kernel takes no smaller heads
     for budget in (1, 5, 16):

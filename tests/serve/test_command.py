@@ -19,6 +19,7 @@ QUICK = ["--drafter", "retrieval", "--budget", "4", "--no-kernels"]
 LONG = {"max_tokens": 600, "logit_bias": {"0": -100}, "temperature": 1, "seed": 1}
 
 
+@pytest.mark.slow
 def test_it_binds_to_this_machine_and_drains_on_sigterm(saved_chat_model, monkeypatch):
     monkeypatch.setenv(serve.KEYS_VARIABLE, "first,second")
     with started_server(["--model", saved_chat_model, *QUICK]) as (url, process):

@@ -63,6 +63,7 @@ def test_divergence_goes_to_the_tokens_that_gain_most_acceptance():
     assert scores.grad[0] > 0 > scores.grad[1]
 
 
+@pytest.mark.slow
 def test_the_head_favours_whichever_model_earns_the_reward(model_folder, task, tmp_path, monkeypatch):
     monkeypatch.setattr(fit_ensemble_head, "STEPS", 400)  # as in a real run: fewer cannot move the weight far
     digits = runpy.run_path(str(task / "reward.py"))["digits"]
@@ -75,12 +76,14 @@ def test_the_head_favours_whichever_model_earns_the_reward(model_folder, task, t
     assert json.loads((tmp_path / "liked" / "config.json").read_text())["draft_model"] == "draft"
 
 
+@pytest.mark.slow
 def test_without_labels_it_keeps_to_the_divergence(model_folder, task, tmp_path):
     figures = trained(model_folder, task, tmp_path, data=None, tokens=1500, divergence=0.3)
     assert figures["divergence"] == {"before": 0, "after": pytest.approx(0.3, rel=0.25)}
     assert figures["tokens per pass"]["after"] > 1.15 * figures["tokens per pass"]["before"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_head(model_folder, task, tmp_path, monkeypatch):
     options = {"reward": f"{task / 'reward.py'}:digits", "tokens": 400}
     trained(model_folder, task, tmp_path / "whole", **options)
@@ -114,6 +117,7 @@ def test_refusals(model_folder, task, tmp_path, options, words):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_commands_train_a_head_and_chart_it(model_folder, task, tmp_path, capsys):
     shared = ["--model", str(model_folder), "--reward", f"{task / 'reward.py'}:digits"]
     prompts, draft, head = str(task / "prompts.jsonl"), str(task / "draft"), str(tmp_path / "head")

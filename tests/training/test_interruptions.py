@@ -138,6 +138,7 @@ def test_work_on_other_texts_is_not_resumed(command, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["progress.json", pytest.param("step-*/*.bin", marks=pytest.mark.slow), "step-*/model*"]
 )
+@pytest.mark.slow
 def test_a_damaged_trainer_state_is_trained_again(command, tmp_path, kinds, name):
     stopped = stopped_before_saving(command, tmp_path / "stopped", FitLocalHead, "dels")
     command(tmp_path / "unbroken", "dels")

@@ -48,6 +48,7 @@ def tokens_per_pass(model, *source, **options):
     return 1 / (1 - drafter.stats.accepted / drafter.stats.tokens)
 
 
+@pytest.mark.slow
 def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(model, dflash):
     config = json.loads((dflash / "config.json").read_text())
     assert "--block-size 4 --draft-vocabulary 90" in config["training"]["command"]
@@ -64,6 +65,7 @@ def test_a_trained_drafter_is_accepted_at_every_depth_and_more_so_as_a_tree(mode
     assert lengths.count(4) >= 10  # fully accepted blocks; a last slot that guessed at random would give about 3
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_drafters_weights(model, dflash, tmp_path):
     reached = json.loads((dflash / "config.json").read_text())["training"]["held_out"]["loss"]["after"]
     figures = train("dflash", model, tmp_path, dflash=dflash, tokens=9000, epochs=0.1, lr=1e-4)
@@ -74,6 +76,7 @@ def test_training_goes_on_from_a_drafters_weights(model, dflash, tmp_path):
         train("dflash", model, tmp_path / "other", dflash=dflash, layers=2)
 
 
+@pytest.mark.slow
 def test_eagle3_learns_its_later_steps_as_it_will_draft_them(model, tmp_path):
     figures = train("eagle3", model, tmp_path, tokens=9000, epochs=6, draft_steps=3)
     in_training = figures["tokens per pass of a chain"]["after"]
@@ -112,6 +115,7 @@ def test_training_sees_the_logits_that_drafting_does(model, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("head", ["gru", "markov"])
+@pytest.mark.slow
 def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_path, monkeypatch, head):
     step, passes = fit_local_head.FitLocalHead.loss, count_calls(monkeypatch, DFlash, "forward")
     hook = model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
@@ -140,6 +144,7 @@ def test_a_head_learns_without_target_or_dflash_and_helps_it(model, dflash, tmp_
 @pytest.mark.parametrize(
     ("method", "recipe"), [("dflash", distil_dflash.DistilDFlash), ("dels", fit_local_head.FitLocalHead)]
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkeypatch, method, recipe):
     monkeypatch.setattr("hf_specgen.training.trainer.SECONDS_BETWEEN_CHECKPOINTS", 0)
     train(method, model_folder, tmp_path / "unbroken", tokens=500)

@@ -41,6 +41,7 @@ def count_calls(monkeypatch, owner, name, fail_at=None):
 
 
 @pytest.mark.parametrize(("stage", "fail_at"), [("read", 3), ("loss", 9)])
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkeypatch, stage, fail_at):
     monkeypatch.setattr(trainer, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(target_states, "STORED_TOGETHER", 4)
@@ -57,6 +58,7 @@ def test_a_killed_run_resumes_to_the_same_weights(model_folder, tmp_path, monkey
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "unbroken"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_written_text_is_reused_by_other_runs_on_the_same_model(model_folder, tmp_path, monkeypatch):
     batches = count_calls(monkeypatch, Writer, "texts")
     train("retrieval", model_folder, tmp_path / "a", tokens=100, seed=77)
@@ -102,6 +104,7 @@ def train_in_two_processes(*words):
     return done
 
 
+@pytest.mark.slow
 def test_two_processes_resume_a_run_of_one_and_match_it_in_held_out_loss(model_folder, tmp_path, monkeypatch):
     """One process accumulates two passes for each step, and two processes take one each."""
     (data := tmp_path / "texts.txt").write_text("\n".join(f"{n}-{n * n}-{n**3}-{n**9}" for n in range(80)))
@@ -184,6 +187,7 @@ def test_layerskip_refuses_at_once_a_model_that_it_could_not_save(model_folder, 
         train("echo", peft.get_peft_model(model, peft.LoraConfig()), tmp_path, layerskip=True)
 
 
+@pytest.mark.slow
 def test_a_run_in_inference_mode_without_a_cache_leaves_no_global_state(model_folder, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HF_SPECGEN_CACHE", str(tmp_path / "file"))

@@ -43,6 +43,7 @@ def test_each_epoch_takes_every_text_once_and_large_batches_are_accumulated(mode
     assert "--lr 0.002 --batch-size 6 --epochs 3 --max-length 12" in (tmp_path / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_states_are_computed_once_if_the_disk_has_room_and_else_in_every_epoch(model_folder, tmp_path, monkeypatch):
     texts, read = [], DistilDFlash.read
     monkeypatch.setattr(DistilDFlash, "read", lambda own, given: (texts.extend(given), read(own, given))[1])

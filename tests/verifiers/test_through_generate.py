@@ -68,6 +68,7 @@ class Mistaken(RejectionVerifier):
 
 
 @pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.slow
 def test_known_mistakes_fail_that_test(name):
     assert bias(Mistaken(name, "top"), 2, 2) > 1e-3
 

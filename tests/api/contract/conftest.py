@@ -8,6 +8,7 @@ from ...support.oracle import DRAFTERS, Oracle
 REPLAYED = "replayed-"  # before a drafter's name: its rounds go through the stand-in for CUDA graphs
 ON_DEVICE = [REPLAYED + name for name in ("retrieval", "perfect-model", "dflash", "eagle3")]
 OTHERS = [name for name in DRAFTERS if name != "scripted"]
+QUICK = ["retrieval", "dflash"]  # for the cases that take every drafter; with the rest they are slow tests
 PER_CASE = 2  # of the other drafters
 
 
@@ -31,7 +32,7 @@ def pytest_collection_modifyitems(config, items):
         name, is_for_all = item.callspec.params["oracle"], item.get_closest_marker("every_drafter")
         turn = zlib.crc32(item.nodeid.replace(name, "").encode())
         in_turn = [OTHERS[(turn + 5 * step) % len(OTHERS)] for step in range(PER_CASE)]
-        if name == "scripted" or (is_for_all and name in OTHERS):
+        if name == "scripted" or (is_for_all and name in [*QUICK, *in_turn]):
             continue
         item.add_marker(pytest.mark.slow)
         if not (is_for_all or name in [REPLAYED + "scripted", *in_turn]):

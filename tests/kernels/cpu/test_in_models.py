@@ -76,6 +76,7 @@ def run_fresh(code, **environment):
 
 
 @only_x86
+@pytest.mark.slow
 def test_a_processor_without_avx2_keeps_the_models_operators():
     code = """
         import hf_specgen
@@ -90,6 +91,7 @@ def test_a_processor_without_avx2_keeps_the_models_operators():
     run_fresh(code, NUMBA_CPU_NAME="generic")
 
 
+@pytest.mark.slow
 def test_compiled_code_is_reused_and_threads_can_share_the_fallback_pool():
     linear.linear(torch.ones(1, 32), torch.ones(48, 32), None, lanes=8)
     code = """
@@ -107,6 +109,7 @@ def test_compiled_code_is_reused_and_threads_can_share_the_fallback_pool():
     run_fresh(code, NUMBA_THREADING_LAYER="workqueue")
 
 
+@pytest.mark.slow
 def test_starting_the_kernels_leaves_pytorchs_thread_count():
     code = """
         import torch
@@ -119,6 +122,7 @@ def test_starting_the_kernels_leaves_pytorchs_thread_count():
 
 
 @only_x86
+@pytest.mark.slow
 def test_the_avx512_tiles_compile_to_wide_registers(tmp_path):
     """Compiled only: the machine that runs this test may not have AVX-512."""
     code = """

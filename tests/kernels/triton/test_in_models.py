@@ -38,6 +38,7 @@ def prompts_on(device, lengths):
         ("gemma2", {"attn_logit_softcapping": 1.0, "layer_types": ["sliding_attention", "full_attention"]}),
     ],
 )
+@pytest.mark.slow
 def test_a_whole_generate_on_unequal_rows(launches, device, kind, changes):
     model = tiny_model(kind, **SMALL, **changes).to(device)
     model.set_attn_implementation("eager" if kind == "gemma2" else "sdpa")
@@ -56,6 +57,7 @@ def test_a_whole_generate_in_float16(launches, device):
     torch.testing.assert_close(torch.cat(output.logits), expected, atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_anything_else_goes_to_sdpa(launches, device):
     Oracle("scripted").check(tiny_model().to(device), prompts_on(device, [9]), max_new_tokens=8)  # heads of 16
     assert not launches
