@@ -39,7 +39,7 @@ command and its methods. An empty cell means that the figure was not recorded.
 | Column | Meaning |
 |---|---|
 | Workload | The size of the SmolLM2 model, and what is special about the run. One workload is one command |
-| Release | The version of hf_specgen that was measured |
+| Release | The version of hf_specgen that was measured. `.dev` marks a commit on the way to it |
 | Tokens per pass | The new tokens that one sequence gains, on average, from one forward pass of the whole model |
 | Decoding, tokens/s | The speed after the first token. It leaves out the prefill, the pass that reads the prompt |
 | Decoding against plain | That speed divided by plain `generate`'s. For our methods it includes the kernels' gain |
