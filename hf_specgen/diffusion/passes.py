@@ -22,7 +22,8 @@ class NarrowedHead(Operators):
     """A model's operators, with an output head that runs only for the wanted positions."""
 
     def __init__(self, operators: Operators, head: nn.Module | None) -> None:
-        self._operators, self._head = operators, head if type(head) is nn.Linear else None
+        self._operators = operators
+        self._head: Any = head if type(head) is nn.Linear else None
         self.wanted: tuple[Tensor, Tensor] | None = None  # rows and positions. The head takes them, if it runs
 
     def forward_for(self, module: Any) -> Callable[..., Any] | None:
@@ -56,7 +57,7 @@ class Passes:
         cached: bool = False,
     ) -> None:
         self._model, self._device, self._operators = model, device, operators or Operators()
-        self._head = NarrowedHead(self._operators, operators and model.get_output_embeddings())
+        self._head = NarrowedHead(self._operators, model.get_output_embeddings() if operators else None)
         if operators is not None:
             self._model = make_view(model, self._head, real, CACHED_ATTENTION if cached else None)
 
