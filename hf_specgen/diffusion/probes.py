@@ -1,16 +1,13 @@
 """Short passes on made-up tokens, which show what a model allows. Its name would not, as many bring their own code."""
 
-import logging
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from ..runner.probe import relative_errors
+from ..runner.probe import holds, relative_errors
 from .passes import Passes, Query
 from .prefix_cache import PrefixCache
 
-logger = logging.getLogger(__name__)
 LENGTH = 8  # of the text; the probes take twice as many tokens
 FIRST, SECOND = range(LENGTH // 2), range(LENGTH // 2, LENGTH)
 
@@ -64,10 +61,4 @@ def allows_cache(plain: Passes, cached: Passes, tokens: list[int], tolerance: fl
 
 
 def _agree(run: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> bool:
-    try:
-        return bool(relative_errors(*run()).max() < tolerance)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception:  # whatever the model objects to, the answer is no
-        logger.debug("A probe failed", exc_info=True)
-        return False
+    return holds(lambda: bool(relative_errors(*run()).max() < tolerance))

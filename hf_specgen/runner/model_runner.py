@@ -1,13 +1,12 @@
 """All that is kept for one model between calls: its operators, probe results, pass costs and KV buffers."""
 
-import hashlib
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers.modeling_outputs import BaseModelOutput
@@ -15,29 +14,27 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..core.cost import PassCost
 from ..core.operators import Operators
 from ..hf import generate_call
-from ..hf.config import attention_backend, attention_windows
-from ..hf.generate_call import NO_REMEDY, Call
+from ..hf.config import attention_windows
+from ..hf.generate_call import Call
 from ..hf.model_code import ModelCode
 from ..hf.module_state import restored
-from ..hf.placement import input_device, is_compiled
+from ..hf.placement import input_device
 from ..hf.ranks import Ranks
-from ..hf.view import RealPasses, can_be_viewed, make_view
+from ..hf.view import RealPasses, make_view
 from ..kernels import operators_for
 from ..utils import disk_cache
-from ..utils.cuda_graphs import has_graphs
-from ..utils.machine import device_name
 from . import capabilities, replay
 from .batch import Batch
+from .batch_kinds import choose_kind
 from .capabilities import Unsupported
-from .chain_batch import ChainBatch
 from .flat_batch import FlatBatch
 from .graphs import NotRecorded
 from .hybrid import HybridBatch, States, states_in
 from .kv_pool import LayerShape
-from .padded_batch import PaddedBatch
 from .probe import Probe, read_prompts, sample_tokens
 from .replay import Refusals, ReplayBatch
 from .replay.refusals import obstacle_to_graphs
+from .setup import Setup
 from .static_batch import WIDTHS, StaticBatch
 from .timing import SIZES, measure_pass_cost
 from .workspace import Shapes, Workspaces
@@ -45,45 +42,6 @@ from .workspace import Shapes, Workspaces
 Value = TypeVar("Value")
 _runners: weakref.WeakKeyDictionary[Any, tuple[Workspaces, dict[Any, "ModelRunner"]]] = weakref.WeakKeyDictionary()
 _one_at_a_time = threading.RLock()  # for measurements, or threads would spoil each other's timings
-
-
-class Setup(NamedTuple):
-    """All about a model that its measurements depend on. When any of it changes, the model gets another runner."""
-
-    classes: str
-    dtype: str
-    device: str
-    autocast: str | None
-    attention: str
-    device_map: str
-    threads: int
-    viewable: bool
-    compiled: bool
-    kernels: bool
-    prepack: bool
-    graphs: bool
-
-    @classmethod
-    def of(cls, model: Any, kernels: bool, prepack: bool, graphs: bool) -> "Setup":
-        device, viewable, compiled = input_device(model), can_be_viewed(model), is_compiled(model)
-        autocast = str(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
-        # Each rank would choose kernels by its own timings, and their rounding could then give it other tokens.
-        kernels, graphs = (one and not Ranks.of(model).are_several for one in (kernels, graphs))
-        classes = " ".join(f"{type(module).__module__}.{type(module).__name__}" for module in model.modules())
-        return cls(
-            hashlib.sha256(classes.encode()).hexdigest(),
-            str(model.dtype),
-            f"{device} {device_name(device)}",
-            autocast,
-            attention_backend(model),
-            str(getattr(model, "hf_device_map", None)),
-            torch.get_num_threads(),
-            viewable,
-            compiled,
-            kernels and viewable and not (compiled or autocast),
-            prepack,
-            graphs and has_graphs(device),
-        )
 
 
 class ModelRunner:
@@ -256,44 +214,7 @@ class ModelRunner:
             return self.pass_cost(FlatBatch, call)
 
     def _kind_for(self, call: Call, allow_flat: bool = True) -> type[Batch]:
-        if not len(call.input_ids):
-            return HybridBatch if capabilities.is_hybrid(call) else FlatBatch
-        capabilities.check_call(call)
-        if capabilities.is_hybrid(call):
-            may_be_flat = allow_flat and capabilities.allows_trees(call) and self._allows_flat(call)
-            if may_be_flat and self._passes_probe(HybridBatch, call):
-                return HybridBatch
-        elif capabilities.allows_trees(call):
-            if self._wants_static_shapes(call) and self._passes_probe(StaticBatch, call):
-                return StaticBatch
-            if allow_flat and self._allows_flat(call) and self._passes_probe(FlatBatch, call):
-                return FlatBatch
-            if self._passes_probe(PaddedBatch, call):
-                return PaddedBatch
-        capabilities.check_rewinds(call)
-        if self._passes_probe(ChainBatch, call):
-            return ChainBatch
-        raise Unsupported(
-            f"{type(self.model).__name__} does not give its plain logits when drafts are scored and dropped: "
-            + NO_REMEDY
-        )
-
-    def _wants_static_shapes(self, call: Call) -> bool:
-        """Our own graphs take the place of the compiler's, unless the user has said how to compile."""
-        compiles = self.setup.compiled or (self.setup.viewable and generate_call.compile_options(call) is not None)
-        if not compiles or call.returns("hidden_states"):
-            return False
-        may_replay = call.config.compile_config is None and self._allows_flat(call) and self.replays()
-        return not (may_replay and self._passes_probe(FlatBatch, call))
-
-    def _allows_flat(self, call: Call) -> bool:
-        """The hidden states that a call returns have one row for each sequence."""
-        return (
-            self.setup.viewable
-            and not self.setup.compiled
-            and not call.returns("hidden_states")
-            and capabilities.left_padding(call) is not None
-        )
+        return choose_kind(call, self.setup, self._passes_probe, self.replays, allow_flat)
 
     def _passes_probe(self, kind: type[Batch], call: Call, **options: Any) -> bool:
         model, code = self.model, self.code

@@ -23,6 +23,8 @@ from .padded_batch import PaddedBatch
 
 logger = logging.getLogger(__name__)
 PROMPT, STEPS, DECOYS = 3, 5, 5
+# Rounding to 16 bits alone moves logits by several percent, and can send one token to other experts.
+TOLERANCE, ROUNDED_TOLERANCE = 2e-4, 0.25
 
 
 class Probe:
@@ -38,13 +40,7 @@ class Probe:
         self._key = len(self._prompts) - 1
 
     def passes(self, open_batch: Callable[[generate_call.Call], Batch]) -> bool:
-        try:
-            return self._matches(open_batch(self._call()))
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception:  # whatever the model objects to, the answer is no
-            logger.debug("%s failed the probe", type(self._model).__name__, exc_info=True)
-            return False
+        return holds(lambda: self._matches(open_batch(self._call())))
 
     def _call(self) -> generate_call.Call:
         return generate_call.prepare_own_call(self._model, self._prompts, self._encoded, STEPS + 1, self._masked)
@@ -74,8 +70,7 @@ class Probe:
         expected = self._plain_logits()
         errors = relative_errors(torch.cat(found).to(expected), expected)
         logger.debug("%s on %s: errors %s", type(batch).__name__, type(self._model).__name__, errors)
-        # Rounding alone moves logits by several percent, and can send one token to other experts.
-        return bool(errors[2:].median() < 0.25 if is_rounded(self._model) else errors.max() < 2e-4)
+        return bool(errors[2:].median() < ROUNDED_TOLERANCE if is_rounded(self._model) else errors.max() < TOLERANCE)
 
     def _score(self, batch: Batch, text: list[int], decoys: list[int], commit: bool) -> Tensor:
         """The logits along `text`, which is scored beside decoys or, in a chain, ahead of them."""
@@ -107,6 +102,17 @@ class Probe:
             return True
         batch.shift_positions(3)
         return not torch.equal(self._score(batch, text, self._decoys, commit=False), before)
+
+
+def holds(check: Callable[[], bool]) -> bool:
+    """Whatever the model objects to, the answer is no. Lack of memory says nothing about the model."""
+    try:
+        return check()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        logger.debug("A probe failed", exc_info=True)
+        return False
 
 
 def read_prompts(batch: Batch) -> dict[int, ScoredTree]:

@@ -56,7 +56,7 @@ def test_every_kind_of_batch_gives_the_same_drafts(llama, request, method, batch
         request.getfixturevalue("stand_in")
         assert_logits(drafts(), expected)
     else:
-        request.getfixturevalue("monkeypatch").setattr("hf_specgen.runner.ModelRunner._allows_flat", lambda *_: False)
+        request.getfixturevalue("monkeypatch").setattr("hf_specgen.runner.batch_kinds._allows_flat", lambda *_: False)
         assert_logits(drafts(), expected)
 
 

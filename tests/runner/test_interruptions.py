@@ -56,7 +56,7 @@ def test_the_callers_cache_keeps_its_text_and_stays_usable(is_padded, stride, mo
             positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, :end]
             model(plain.sequences[:, :end], attention_mask=mask[:, :end], position_ids=positions, **{CACHE: cache})
     if is_padded:
-        monkeypatch.setattr("hf_specgen.runner.ModelRunner._allows_flat", lambda *_: False)
+        monkeypatch.setattr("hf_specgen.runner.batch_kinds._allows_flat", lambda *_: False)
 
     def attempt(interrupter):
         cache, drafter = copy.deepcopy(earlier), ScriptedDrafter(model, plain.sequences[:, 12:].tolist(), budget=4)
