@@ -37,6 +37,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # spares the collector all that has been imported
+    gc.set_threshold(50_000, 20, 100)  # by default, collecting takes a tenth of a tiny model's time
 
 
 def pytest_runtest_setup(item):

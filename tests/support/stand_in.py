@@ -193,6 +193,9 @@ STAND_IN = StandIn()  # one for all tests, since a shared model keeps its graphs
 def standing_in(triton=False):
     """With `triton`, its kernels run in the interpreter. Our CPU kernels never do: they work on bare addresses."""
     STAND_IN.reset()
+    for _, runners in model_runner._runners.values():  # or a shared model would keep an earlier test's reasons
+        for runner in runners.values():
+            runner.refusals._logged.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda_graphs, "graph_api", lambda device: STAND_IN)
         patch.setattr(graphs, "SLOWER", float("inf"))  # its times mean nothing
