@@ -39,7 +39,7 @@ def choose_drafter(model: Any, settings: Settings, **options: Any) -> Drafter[An
 
 
 def _own_head(model: Any, settings: Settings, retrieval: dict[str, Any]) -> MtpDrafter | None:
-    if settings.budget == 1:
+    if settings.budget == 1 or Ranks.of(model).are_several:
         return None
     try:
         if layout_in(checkpoint := own_checkpoint(model, local_files_only=True), model) is None:

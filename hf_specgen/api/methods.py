@@ -146,7 +146,7 @@ METHODS = {
     ),
     "self": Method("a low-bit copy of the model", ("bits", *RETRIEVAL_OPTIONS), _self, works_inside=True),
     "auto": Method("the source 'auto'", ("bits", *RETRIEVAL_OPTIONS), _auto),
-    "mtp": Method("a multi-token-prediction head", (*NETWORK_OPTIONS, *HUB_OPTIONS), _mtp),
+    "mtp": Method("a multi-token-prediction head", (*NETWORK_OPTIONS, *HUB_OPTIONS), _mtp, works_inside=True),
     "assistant": Method("a Gemma 4 assistant", NETWORK_OPTIONS, _assistant, works_inside=True),
     "dflash": Method(
         "a DFlash drafter",

@@ -60,8 +60,9 @@ assert [one.generated_tokens for one in found] == [
 with pytest.MonkeyPatch.context() as patch:
     patch.setattr(DraftState, "observe", lambda *_: 1 / 0)
     assert accepted(retrieval) == 0
-with pytest.raises(ValueError, match="split over several processes"):
-    load_drafter(model, "self")
+for source in ("self", "mtp"):
+    with pytest.raises(ValueError, match="split over several processes"):
+        load_drafter(model, source)
 with pytest.warns(FallbackWarning, match="only one rank drafts"):
     accepted(load_drafter(model, whole, budget=3), verifier="block", do_sample=True, top_k=1)
 assert load_drafter(model, "auto", budget=4).has_retrieval
