@@ -1,7 +1,7 @@
 """`generate_diffusion`: its arguments, its result and streaming."""
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -52,19 +52,19 @@ def generate_diffusion(
     `exact=True` it does not. `depth=None` chooses the depth in each round, from the measured cost of a pass.
     docs/methods/psd.md describes the other arguments.
     """
-    try:
+    with ExitStack() as ending:
+        if streamer is not None:  # also after an error, or its reader would wait for ever
+            ending.callback(streamer.end)
         check_settings(max_new_tokens, depth, block_size, threshold, policy, tokens_per_step)
         if not callable(model):
             raise TypeError(f"`model` must be a loaded model that maps tokens to logits, not {show_value(model)}.")
         if token_type_ids is not None and token_type_ids.any():  # BERT's tokenizers return zeros for a single text
             raise ValueError("A prompt must be one text, not a pair: join the two, or leave out `token_type_ids`.")
         prompts = _prompts(input_ids, attention_mask)
-        runner = DiffusionModel(model, input_ids.device, kernels)
+        runner = ending.enter_context(closing(DiffusionModel(model, input_ids.device, kernels, prefix_cache)))
         mask = _mask_token(model, mask_token_id)
         _check_fit(prompts, mask, max_new_tokens, _setting(model, "vocab_size"), runner.position_limit)
         ends, padding = _end_tokens(model, eos_token_id, pad_token_id)
-        if prefix_cache:
-            runner.use_prefix_cache()
         if shifted_logits is None:
             shifted_logits = (_setting(model, "model_type") or "").lower().startswith("dream")
         decoder = Decoder(
@@ -84,12 +84,8 @@ def generate_diffusion(
                 columns.append(column)
                 if streamer is not None:
                     streamer.put(torch.tensor(column))
-        runner.close()
         answers = torch.tensor(columns, dtype=input_ids.dtype, device=input_ids.device).T
         return DiffusionOutput(torch.cat([input_ids, answers], dim=1), decoder.stats)
-    finally:
-        if streamer is not None:  # also after an error, or its reader would wait for ever
-            streamer.end()
 
 
 def check_settings(
@@ -130,11 +126,17 @@ def _setting(model: Any, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _mask_token(model: Any, given: Any) -> int:
-    mask = _setting(model, "mask_token_id") if given is None else given
+def own_mask_token(model: Any, tokenizer: Any = None) -> int | None:
+    """The one that the model names, or else its tokenizer."""
+    mask = _setting(model, "mask_token_id")
     if mask is None:
         with suppress(OSError, ValueError):
-            mask = tokenizer_at(_setting(model, "name_or_path")).mask_token_id
+            mask = (tokenizer_at(_setting(model, "name_or_path")) if tokenizer is None else tokenizer).mask_token_id
+    return mask
+
+
+def _mask_token(model: Any, given: Any) -> int:
+    mask = own_mask_token(model) if given is None else given
     if mask is None:
         raise ValueError("Neither the model nor a tokenizer saved with it names a mask token: pass `mask_token_id`.")
     return _token("mask_token_id", mask)

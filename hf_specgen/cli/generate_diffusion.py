@@ -6,12 +6,12 @@ from time import perf_counter
 
 import torch
 
-from ..api.diffusion import check_settings, generate_diffusion
+from ..api.diffusion import check_settings, generate_diffusion, own_mask_token
 from ..diffusion.model import check_config
 from ..diffusion.policies import POLICIES
 from ..hf.chat import encode
 from ..hf.pretrained import load_config, load_model, load_tokenizer
-from .options import add_model_arguments, choose_device, count
+from .options import add_model_arguments, add_running_arguments, choose_device, count
 from .printer import Printer
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt")
     add_model_arguments(parser, prepacks=False)
-    add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
+    add_running_arguments(parser)
     add("--trust-remote-code", action="store_true", help="run the model's own code, as LLaDA and Dream need")
     add("--max-new-tokens", type=count, default=128, metavar="N", help="default: %(default)s")
     add("--depth", type=int, metavar="N", help="of the drafts; 0 is the policy alone (default: chosen each round)")
@@ -30,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block-size", type=count, default=32, metavar="N", help="default: %(default)s")
     add("--prefix-cache", action="store_true", help="keep the keys and values before a block, which is approximate")
     add("--mask-token-id", type=int, metavar="ID", help="default: the model's or the tokenizer's")
-    add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
     add("--raw", action="store_true", help="continue the text instead of using the chat template")
 
 
@@ -41,15 +40,14 @@ def run(options: argparse.Namespace) -> int:
     settings = {name: getattr(options, name) for name in names}
     check_settings(**settings)
     hub, device = {"trust_remote_code": options.trust_remote_code}, choose_device(options.device)
-    check_config(load_config(options.model, **hub))
+    check_config(load_config(options.model, **hub))  # before the weights are downloaded
     model = load_model(options.model, dtype=options.dtype, device=device, masked=True, **hub)
     tokenizer = load_tokenizer(options.model, **hub)
-    mask = getattr(model.config, "mask_token_id", None) or tokenizer.mask_token_id
     printer = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     stats = generate_diffusion(
         model,
         torch.tensor([encode(tokenizer, [options.prompt], options.raw)]),
-        mask_token_id=mask if options.mask_token_id is None else options.mask_token_id,
+        mask_token_id=own_mask_token(model, tokenizer) if options.mask_token_id is None else options.mask_token_id,
         exact=options.exact,
         prefix_cache=options.prefix_cache,
         kernels=options.kernels,

@@ -45,10 +45,16 @@ def add_model_arguments(parser: argparse.ArgumentParser, prepacks: bool = True) 
         add("--prepack", action="store_true", help="allow a second copy of the weights, where that is faster")
 
 
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
+    add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
+
+
 def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, samples: bool = True) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--device", help="such as cpu or cuda:0 (default: an accelerator if there is one)")
+    add_running_arguments(parser)
     placing = parser.add_mutually_exclusive_group().add_argument
     placing("--quantize", choices=["4bit", "8bit"], help="load the model through bitsandbytes")
     placing("--offload", action="store_true", help="leave the model's layers on disk, and fetch them for each pass")
@@ -57,7 +63,6 @@ def add_shared_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, s
         add("--temperature", type=temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--budget", type=count, metavar="N", help="the most tokens in one pass (default: chosen each round)")
     add("--shape", default="tree", choices=["tree", "chain"], help="the shape of the drafts (default: tree)")
-    add("--no-kernels", dest="kernels", action="store_false", help="keep the model's own operators")
     add("--no-graphs", dest="graphs", action="store_false", help="on a GPU, do not replay passes as CUDA graphs")
 
 

@@ -19,7 +19,7 @@ from ..hf.hooks import hook_obstacle
 from ..hf.placement import input_device, is_rounded, unwrapped
 from ..hf.view import RealPasses, make_view
 from ..runner import ModelRunner
-from ..runner.probe import sample_tokens
+from ..runner.probe import ROUNDED_TOLERANCE, TOLERANCE, sample_tokens
 from . import probes
 from .depth import WIDTH, measure_cost
 from .passes import Passes, Query
@@ -44,7 +44,7 @@ def check_config(config: Any) -> None:
 class DiffusionModel:
     """For one call. A Transformers model runs on our kernels, and any other callable runs as it is."""
 
-    def __init__(self, model: Any, device: torch.device, kernels: bool) -> None:
+    def __init__(self, model: Any, device: torch.device, kernels: bool, prefix_cache: bool) -> None:
         """`device` is used if the model has none of its own."""
         check_config(getattr(model, "config", None))
         weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
@@ -56,11 +56,14 @@ class DiffusionModel:
         if isinstance(inner := unwrapped(model), PreTrainedModel):
             self._device, self.position_limit = input_device(inner), _usable_positions(inner)
             self._probe(ModelRunner.of(inner, kernels, graphs=False))
-        self._passes = Passes(model, self._device, self._operators, self._real)
+        if prefix_cache:
+            self._check_prefix_cache()
+        self._passes = Passes(model, self._device, self._operators, self._real, cached=prefix_cache)
 
     def _probe(self, runner: ModelRunner) -> None:
         model, self._runner = runner.model, runner
-        self._tokens, self._tolerance = sample_tokens(model, 2 * probes.LENGTH), 0.25 if is_rounded(model) else 2e-4
+        self._tokens = sample_tokens(model, 2 * probes.LENGTH)
+        self._tolerance = ROUNDED_TOLERANCE if is_rounded(model) else TOLERANCE
         # A view leaves out the user's hooks, unless they only count.
         self._has_view = model is self._model and runner.setup.viewable and hook_obstacle(model) is None
         if any(module.training for module in model.modules()) and probes.is_random(self._plain(), self._tokens):
@@ -79,7 +82,7 @@ class DiffusionModel:
 
         self._operators = operators if self._has_view and self._once("view", is_view_right) else None
 
-    def use_prefix_cache(self) -> None:
+    def _check_prefix_cache(self) -> None:
         def probe() -> bool:
             cached = Passes(self._model, self._device, self._operators, cached=True)
             return probes.allows_cache(self._plain(), cached, self._tokens, self._tolerance)
@@ -89,7 +92,6 @@ class DiffusionModel:
                 f"This {type(self._model).__name__} allows no prefix cache, which needs Transformers' SDPA attention, "
                 "`position_ids` that count from 0, and no hooks or compilation: leave out `prefix_cache`."
             )
-        self._passes = Passes(self._model, self._device, self._operators, self._real, cached=True)
 
     def cost(self, length: int) -> PassCost:
         """`length` is that of a text which the model is known to take."""

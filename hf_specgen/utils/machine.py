@@ -10,6 +10,8 @@ import numpy as np
 import psutil
 import torch
 
+from .version import __version__
+
 
 def describe_machine() -> dict[str, Any]:
     return {
@@ -70,8 +72,8 @@ def _cpu_name() -> str:
 
 @cache
 def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("hf_specgen", "torch", "transformers", "numba"):
+    found = {"python": platform.python_version(), "hf_specgen": __version__}
+    for package in ("torch", "transformers", "numba"):
         try:
             found[package] = version(package)
         except PackageNotFoundError:
