@@ -39,7 +39,7 @@ command and its methods. An empty cell means that the figure was not recorded.
 | Column | Meaning |
 |---|---|
 | Workload | The size of the SmolLM2 model, and what is special about the run. One workload is one command |
-| Release | The version of hf_specgen that was measured. `.dev` marks a commit on the way to it |
+| Release | The version of hf_specgen that was measured |
 | Tokens per pass | The new tokens that one sequence gains, on average, from one forward pass of the whole model |
 | Decoding, tokens/s | The speed after the first token. It leaves out the prefill, the pass that reads the prompt |
 | Decoding against plain | That speed divided by plain `generate`'s. For our methods it includes the kernels' gain |
@@ -49,8 +49,8 @@ command and its methods. An empty cell means that the figure was not recorded.
 
 To see what speculation itself adds, read "Against our kernels alone" in the rows of our drafters.
 
-**Noise.** The machines are shared with other users. Within one run, speeds can differ by a fifth for that reason alone,
-and single calls on Zen 3 by almost a factor of two. Compare speeds only within one workload. Token counts repeat
+**Noise.** The machine is shared with other users. Within one run, speeds can differ by a fifth for that reason alone,
+and single calls by almost a factor of two. Compare speeds only within one workload. Token counts repeat
 exactly when decoding is greedy and `--budget` is fixed.
 
 **Prompts.** `spec_bench.jsonl` holds every second question of [Spec-Bench](https://github.com/hemingkx/Spec-Bench), in

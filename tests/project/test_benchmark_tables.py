@@ -77,17 +77,17 @@ def test_add_names_software_that_differs_from_the_machines(tables, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("machine", "changes", "message"),
+    ("changes", "message"),
     [
-        ("zen4", {}, "but zen4.json has"),
-        ("zen3", {"settings": {"device": "a GPU"}}, "but zen3.json has"),
-        ("zen3", {"complete": False}, "not a finished speed run"),
-        ("zen3", {"overall": {}}, "not a finished speed run"),
-        ("zen3", {"format_version": 0}, "must have `format_version`"),
+        ({"machine": {"cpu": "Another", "threads": 2}}, "but zen3.json has"),
+        ({"settings": {"device": "a GPU"}}, "but zen3.json has"),
+        ({"complete": False}, "not a finished speed run"),
+        ({"overall": {}}, "not a finished speed run"),
+        ({"format_version": 0}, "must have `format_version`"),
     ],
 )
-def test_add_refuses_a_result_that_does_not_belong(tables, tmp_path, capsys, machine, changes, message):
+def test_add_refuses_a_result_that_does_not_belong(tables, tmp_path, capsys, changes, message):
     with pytest.raises(SystemExit):
-        tables("add", machine, changed_result(tmp_path, **changes), "--workload", "tiny", "--command", COMMAND)
+        tables("add", "zen3", changed_result(tmp_path, **changes), "--workload", "tiny", "--command", COMMAND)
     assert message in capsys.readouterr().err
-    assert "tiny" not in (tmp_path / "benchmarks" / f"{machine}.json").read_text(encoding="utf-8")
+    assert "tiny" not in zen3(tmp_path)
