@@ -40,7 +40,7 @@ class Probe:
         self._key = len(self._prompts) - 1
 
     def passes(self, open_batch: Callable[[generate_call.Call], Batch]) -> bool:
-        return holds(lambda: self._matches(open_batch(self._call())))
+        return holds(lambda: self._matches(open_batch(self._call())), type(self._model).__name__)
 
     def _call(self) -> generate_call.Call:
         return generate_call.prepare_own_call(self._model, self._prompts, self._encoded, STEPS + 1, self._masked)
@@ -104,14 +104,14 @@ class Probe:
         return not torch.equal(self._score(batch, text, self._decoys, commit=False), before)
 
 
-def holds(check: Callable[[], bool]) -> bool:
+def holds(check: Callable[[], bool], subject: str = "A model") -> bool:
     """Whatever the model objects to, the answer is no. Lack of memory says nothing about the model."""
     try:
         return check()
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception:
-        logger.debug("A probe failed", exc_info=True)
+        logger.debug("%s failed a probe", subject, exc_info=True)
         return False
 
 
